@@ -51,6 +51,8 @@ target_include_directories(pullback PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(pullback PRIVATE Eigen3::Eigen Threads::Threads ${CMAKE_DL_LIBS})
 # A scalar op makes dozens of calls within the library, which these keep direct.
 target_compile_options(pullback PRIVATE $<$<CONFIG:Release>:-O2> -fno-semantic-interposition)
+set_source_files_properties(core/foreign.cpp PROPERTIES
+  COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)  # its loops convert whole images
 target_link_options(pullback PRIVATE -Wl,-Bsymbolic-functions)
 
 # A shared object that exports only its kernel table. Builds for different instruction sets hold

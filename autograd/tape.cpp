@@ -5,8 +5,9 @@
 #include <queue>
 #include <utility>
 
-#include "core/backend.h"
-#include "core/loop.h"
+#include "autograd/gradient_sum.h"
+#include "core/fork.h"
+#include "core/freeing.h"
 
 namespace pullback {
 namespace {
@@ -30,6 +31,9 @@ void tell_observers(const Message& message) {
 
 // ---- Recording ----
 
+std::mutex Node::mutex;
+[[maybe_unused]] const int fork_handlers = hold_across_fork<Node::mutex>();
+
 bool is_recording() { return recording; }
 const Node* step_being_pulled() { return pulling; }
 Recording::Recording(bool on) : was_on_(std::exchange(recording, on)) {}
@@ -48,26 +52,6 @@ Node::Node(std::string_view name, const Array& value)
       dtype(value.dtype()),
       device(value.device()) {}
 
-// A node that dies while another is dying leaves what it holds to that one's loop. Plain recursion
-// would overflow the stack on a long chain.
-Node::~Node() {
-  using Remains = std::pair<std::vector<std::shared_ptr<Node>>, Pullback>;
-  thread_local std::vector<Remains>* pending = nullptr;
-  if (pending != nullptr) {
-    pending->emplace_back(std::move(inputs), std::move(pullback));
-    return;
-  }
-  std::vector<Remains> list;
-  pending = &list;
-  pullback = nullptr;
-  inputs.clear();
-  while (!list.empty()) {
-    const Remains last = std::move(list.back());
-    list.pop_back();
-  }
-  pending = nullptr;
-}
-
 bool detail::is_tracked(std::string_view name, const Array& out, Tensors inputs) {
   if (!out) throw ValueError("record: ", name, " gave no result.");
   return recording && is_float(out.dtype()) &&
@@ -78,7 +62,7 @@ Tensor detail::finish_step(std::string_view name, Array out, Tensors inputs, Pul
                            bool keep_output) {
   std::shared_ptr<Node> node;
   if (pullback) {
-    node = std::make_shared<Node>(name, out);
+    node = make_chained<Node>(name, out);
     node->inputs.reserve(inputs.size());
     for (const Tensor& input : inputs) node->inputs.push_back(input.node());
     node->pullback = std::move(pullback);
@@ -118,21 +102,6 @@ std::vector<std::shared_ptr<Node>> steps_behind(Tensors ys, int64_t oldest) {
 
 namespace {
 
-/// The only arithmetic that the engine does.
-Tensor add_gradients(const Tensor& a, const Tensor& b) {
-  if (!a) return b;
-  const DType wide = is_half(a.dtype()) ? DType::float32 : a.dtype();
-  const Array left = a.array().astype(wide), right = b.array().astype(wide);
-  Array sum = Array::empty(a.shape(), wide, a.device());
-  if (const int64_t size = sum.size(); size > 0) {
-    launch(a.device(), kernel::Binary{kernel::BinaryOp::add, wide, flat_loop(size, size, size),
-                                      left.data(), right.data(), sum.mutable_data()});
-  }
-  return record("add", sum.astype(a.dtype()), {a, b}, [](const Tensor& g, Needed) {
-    return Gradients{g, g};
-  });
-}
-
 Tensor zeros_for(const Node& node) {
   return Tensor(Array::full(node.shape, 0, node.dtype, node.device));
 }
@@ -167,20 +136,39 @@ RuntimeError freed_error(const Node& node) {
                       " had saved. Pass retain_graph to that one, or compute the result again.");
 }
 
-/// Runs one step's pullback, and checks what it gives.
-Gradients pull(const std::shared_ptr<Node>& node, const Tensor& g, Needed needed, bool free) {
-  std::unique_lock lock(node->mutex);
-  const Pullback pullback = free ? std::exchange(node->pullback, nullptr) : node->pullback;
-  const Tensor y(free ? std::exchange(node->output, {}) : node->output, node);
-  lock.unlock();
-  if (!pullback) throw freed_error(*node);
+/// What a step keeps for its backward pass.
+struct Saved {
+  Pullback pullback;
+  Array output;
+};
 
+/// A copy or, with `free`, the node's own.
+Saved saved_by(Node& node, bool free) {
+  const std::lock_guard lock(Node::mutex);
+  if (!node.pullback) throw freed_error(node);
+  if (free) return {std::exchange(node.pullback, nullptr), std::exchange(node.output, {})};
+  return {node.pullback, node.output};
+}
+
+/// The selection of a step that reads so little of its input that its gradient is worth deferring.
+std::shared_ptr<const Selection> sparse_selection(const Node& node, const Saved& saved) {
+  constexpr int64_t sparse_ratio = 8;  // up to this, filling a whole array wastes little
+  const auto* rule = saved.pullback.target<SelectionPullback>();
+  if (rule == nullptr) return nullptr;
+  const bool sparse = node.shape.elements() * sparse_ratio < node.inputs[0]->shape.elements();
+  return sparse ? rule->selection : nullptr;
+}
+
+/// Runs one step's pullback, and checks what it gives.
+Gradients pull(const std::shared_ptr<Node>& node, const Saved& saved, const Tensor& g,
+               Needed needed) {
+  const Tensor y(saved.output, node);
   struct Restore {
     ~Restore() { pulling = outer; }
     const Node* outer;
   } const restore{std::exchange(pulling, node.get())};
   const int64_t reads_before = host_reads;
-  Gradients out = pullback(g, y, needed);
+  Gradients out = saved.pullback(g, y, needed);
   if (out.size() != needed.size()) {
     throw ValueError(node->name, ": its pullback must give one gradient for each of its ",
                      needed.size(), " inputs, but gave ", out.size(), ".");
@@ -232,36 +220,65 @@ std::vector<Arrival> sweep(const char* call, Tensors ys, Tensors seeds, int64_t 
   for (size_t i = 0; i < steps.size(); ++i) {
     const bool passes_on = find_needed(i);
     leads[i] = passes_on || is_target(*steps[i]) ? 1 : 0;
-    const std::lock_guard lock(steps[i]->mutex);
+    const std::lock_guard lock(Node::mutex);
     if (passes_on && !steps[i]->pullback) throw freed_error(*steps[i]);
   }
 
-  std::vector<Tensor> cotangents(steps.size());
-  const auto send = [&](const Tensor& g, const Node& to, size_t end) {
-    Tensor& sum = cotangents[place(to, end)];
-    sum = add_gradients(sum, g);
-  };
+  std::vector<GradientSum> cotangents(steps.size());
   for (size_t k = 0; k < ys.size(); ++k) {
     const Tensor seed = checked_cotangent(call, ys[k], seeds[k]);
     const Node* root = ys[k].node().get();
-    if (root != nullptr && root->sequence >= oldest) send(seed, *root, steps.size());
+    if (root == nullptr || root->sequence < oldest) continue;
+    cotangents[place(*root, steps.size())].add(seed);
   }
 
   std::vector<Arrival> arrivals;
   for (size_t i = steps.size(); i-- > 0;) {
     const Node& node = *steps[i];
-    const Tensor g = std::move(cotangents[i]);
+    const Tensor g = cotangents[i].take(node);
     if (is_target(node)) arrivals.push_back({steps[i], g ? g : zeros_for(node)});
     if (!g || leads[i] == 0) continue;
     tell_observers([&](Observer& observer) { observer.arrived(node, g); });
     if (!find_needed(i)) continue;
-    const Gradients out = pull(steps[i], g, needed, free);
+    const Saved saved = saved_by(*steps[i], free);
+    if (auto selection = sparse_selection(node, saved)) {
+      const bool is_watched =
+          std::any_of(observers.begin(), observers.end(), std::mem_fn(&Observer::wants_gradients));
+      if (is_watched) pull(steps[i], saved, g, needed);  // only for the observers to see
+      cotangents[place(*node.inputs[0], i)].add({std::move(selection), g}, *node.inputs[0]);
+      continue;
+    }
+    const Gradients out = pull(steps[i], saved, g, needed);
     for (size_t k = 0; k < out.size(); ++k) {
-      if (out[k]) send(out[k], *node.inputs[k], i);
+      if (out[k]) cotangents[place(*node.inputs[k], i)].add(out[k]);
     }
   }
   std::reverse(arrivals.begin(), arrivals.end());
   return arrivals;
+}
+
+/// Adds to the `grad` of all the leaves or, if memory runs out, of none. It gives false, having
+/// changed nothing, if another thread changed one of them meanwhile.
+bool add_to_grads(const std::vector<Arrival>& arrivals) {
+  std::vector<Array> before(arrivals.size()), after;
+  {
+    const std::lock_guard lock(Node::mutex);
+    for (size_t i = 0; i < arrivals.size(); ++i) before[i] = arrivals[i].node->grad;
+  }
+  for (const auto& [leaf, cotangent] : arrivals) {
+    GradientSum sum;
+    if (const Array& grad = before[after.size()]) sum.add(Tensor(grad));
+    sum.add(cotangent);
+    after.push_back(sum.take(*leaf).array());
+  }
+
+  const auto address = [](const Array& x) { return x ? x.data() : nullptr; };
+  const std::lock_guard lock(Node::mutex);
+  for (size_t i = 0; i < arrivals.size(); ++i) {
+    if (address(arrivals[i].node->grad) != address(before[i])) return false;
+  }
+  for (size_t i = 0; i < arrivals.size(); ++i) std::swap(arrivals[i].node->grad, after[i]);
+  return true;
 }
 
 }  // namespace
@@ -307,10 +324,9 @@ void Tensor::backward(const Tensor& cotangent, bool retain_graph) const {
   }
   const NoGrad no_grad;
   // Leaves change only once the sweep is through, so that an error in it leaves them as they were.
-  for (const Arrival& arrival :
-       sweep("backward", {*this}, {cotangent}, 0, std::mem_fn(&Node::is_leaf), !retain_graph)) {
-    const std::lock_guard lock(arrival.node->mutex);
-    arrival.node->grad = add_gradients(Tensor(arrival.node->grad), arrival.cotangent).array();
+  const std::vector<Arrival> arrivals =
+      sweep("backward", {*this}, {cotangent}, 0, std::mem_fn(&Node::is_leaf), !retain_graph);
+  while (!add_to_grads(arrivals)) {
   }
 }
 

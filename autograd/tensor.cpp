@@ -21,40 +21,16 @@ double Tensor::item() const {
 }
 
 struct Parameter::Slot {
-  void start(const Array& first) {
-    auto leaf = std::make_shared<Node>("parameter", first);
-    leaf->is_leaf = true;
-    value = Tensor(first, std::move(leaf));
-  }
-
-  std::mutex mutex;
-  Tensor value;
+  Tensor value;  // guarded by Node::mutex
 };
 
-Parameter::Parameter(const Tensor& value) : slot_(std::make_shared<Slot>()) {
-  if (!is_float(value.dtype())) {
-    throw TypeError("only floats have derivatives, so ", value, " cannot be a parameter.");
-  }
-  slot_->start(value.array());
-}
-
-Parameter::Slot& Parameter::slot() const {
-  if (!slot_) throw ValueError("a parameter is missing: it was never given a value.");
-  return *slot_;
-}
-
-Tensor Parameter::value() const {
-  const std::lock_guard lock(slot().mutex);
-  return slot_->value;
-}
-
-Tensor Parameter::grad() const {
-  const Tensor current = value();
-  const std::lock_guard lock(current.node()->mutex);
-  return Tensor(current.node()->grad);
-}
-
 namespace {
+
+Tensor new_leaf(const Array& value) {
+  auto leaf = std::make_shared<Node>("parameter", value);
+  leaf->is_leaf = true;
+  return Tensor(value, std::move(leaf));
+}
 
 Array fitted(const Tensor& given, const Tensor& current) {
   if (given.shape() != current.shape()) {
@@ -65,11 +41,34 @@ Array fitted(const Tensor& given, const Tensor& current) {
 
 }  // namespace
 
+Parameter::Parameter(const Tensor& value) : slot_(std::make_shared<Slot>()) {
+  if (!is_float(value.dtype())) {
+    throw TypeError("only floats have derivatives, so ", value, " cannot be a parameter.");
+  }
+  slot_->value = new_leaf(value.array());
+}
+
+Parameter::Slot& Parameter::slot() const {
+  if (!slot_) throw ValueError("a parameter is missing: it was never given a value.");
+  return *slot_;
+}
+
+Tensor Parameter::value() const {
+  const std::lock_guard lock(Node::mutex);
+  return slot().value;
+}
+
+Tensor Parameter::grad() const {
+  const Tensor current = value();
+  const std::lock_guard lock(Node::mutex);
+  return Tensor(current.node()->grad);
+}
+
 void Parameter::set_grad(const Tensor& gradient) const {
   const Call call("grad");
   const Tensor current = value();
   Array next = gradient ? fitted(gradient, current) : Array();
-  const std::lock_guard lock(current.node()->mutex);
+  const std::lock_guard lock(Node::mutex);
   std::swap(current.node()->grad, next);
 }
 
@@ -77,7 +76,7 @@ void Parameter::assign(const Tensor& value) const {
   const Call call("assign");
   const Tensor current = this->value();
   Tensor next(fitted(value, current), current.node());
-  const std::lock_guard lock(slot_->mutex);
+  const std::lock_guard lock(Node::mutex);
   std::swap(slot_->value, next);
 }
 
@@ -85,12 +84,10 @@ void Parameter::move_to(Device device) const {
   const Call call("to");
   const Tensor current = value(), gradient = grad();
   if (current.device() == device) return;
-  const Array moved = current.array().to(device);
-  {
-    const std::lock_guard lock(slot_->mutex);
-    slot_->start(moved);
-  }
-  set_grad(gradient);
+  Tensor moved = new_leaf(current.array().to(device));
+  if (gradient) moved.node()->grad = gradient.array().to(device);
+  const std::lock_guard lock(Node::mutex);
+  std::swap(slot_->value, moved);
 }
 
 }  // namespace pullback

@@ -1,6 +1,9 @@
 #include "pullback/transforms.h"
 
+#include <unordered_set>
+
 #include "core/backend.h"
+#include "core/kernels/movement.h"
 #include "core/loop.h"
 
 namespace pullback {
@@ -19,18 +22,24 @@ struct Run {
     if (!y || !is_float(y.dtype())) {
       throw TypeError(call, ": the function must give a float tensor, but gave ", y, ".");
     }
-    sees_outside = depends_on_outside(y);
+    sees_outside = depend_on_outside({y})[0];
   }
 
-  bool depends_on_outside(const Tensor& result) const {
+  /// For each result, whether it depends on a parameter, or on a step from before the arguments.
+  std::vector<bool> depend_on_outside(Tensors results) const {
     const int64_t first = arguments[0].node()->sequence;
-    const auto is_outside = [&](const std::shared_ptr<Node>& node) {
-      return node && (node->sequence < first || node->is_leaf);
+    std::unordered_set<const Node*> dependent;
+    const auto depends = [&](const std::shared_ptr<Node>& node) {
+      return node && (node->sequence < first || node->is_leaf || dependent.contains(node.get()));
     };
-    for (const auto& step : steps_behind({result}, first)) {
-      if (std::any_of(step->inputs.begin(), step->inputs.end(), is_outside)) return true;
+    for (const auto& step : steps_behind(results, first)) {
+      if (std::any_of(step->inputs.begin(), step->inputs.end(), depends)) {
+        dependent.insert(step.get());
+      }
     }
-    return is_outside(result.node());
+    std::vector<bool> found;
+    for (const Tensor& result : results) found.push_back(depends(result.node()));
+    return found;
   }
 
   Tensor value() const { return sees_outside && is_recording() ? y : y.detach(); }
@@ -40,8 +49,10 @@ struct Run {
     const bool tracked_seed =
         std::any_of(cotangents.begin(), cotangents.end(), std::mem_fn(&Tensor::requires_grad));
     Gradients out = gradients(ys, xs, cotangents, is_recording() && (sees_outside || tracked_seed));
-    for (Tensor& g : out) {
-      if (!tracked_seed && !depends_on_outside(g)) g = g.detach();
+    if (tracked_seed) return out;
+    const std::vector<bool> dependent = depend_on_outside(out);
+    for (size_t i = 0; i < out.size(); ++i) {
+      if (!dependent[i]) out[i] = out[i].detach();
     }
     return out;
   }
@@ -120,9 +131,9 @@ namespace {
 ValueAndGrad differentiate(const char* call, const Function& f, const std::vector<int>& argnums,
                            Tensors xs) {
   std::vector<Tensor> chosen, all(xs.begin(), xs.end());
+  std::unordered_set<int> seen;
   for (const int argnum : argnums) {
-    if (argnum < 0 || argnum >= std::ssize(xs) ||
-        std::count(argnums.begin(), argnums.end(), argnum) > 1) {
+    if (argnum < 0 || argnum >= std::ssize(xs) || !seen.insert(argnum).second) {
       throw ValueError(call, ": argnums must be distinct positions among the ", xs.size(),
                        " arguments, but holds ", argnum, ".");
     }

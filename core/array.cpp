@@ -5,7 +5,9 @@
 #include "core/backend.h"
 #include "core/buffers.h"
 #include "core/elements.h"
-#include "core/loop.h"
+#include "core/foreign.h"
+#include "core/freeing.h"
+#include "core/kernels/movement.h"
 
 namespace pullback {
 namespace {
@@ -34,7 +36,7 @@ Array::Block::Block(const Shape& shape, DType dtype, Device device)
     : shape(shape), size(shape.elements()), dtype(dtype), device(device) {}
 
 Array::Block::~Block() {
-  if (borrowed || data == nullptr) return;
+  if (borrowed || is_view || data == nullptr) return;
   const int64_t bytes = size * item_size(dtype);
   bytes_in_arrays.fetch_sub(bytes, std::memory_order_relaxed);
   if (data != in_place) return_buffer(device, data, bytes);
@@ -58,9 +60,7 @@ Array Array::empty(const Shape& shape, DType dtype, Device device) {
     block->data = block->in_place;
   }
   bytes_in_arrays.fetch_add(bytes, std::memory_order_relaxed);
-  Array array;
-  array.block_ = std::move(block);
-  return array;
+  return Array(std::move(block));
 }
 
 Array Array::full(const Shape& shape, Scalar value, DType dtype, Device device) {
@@ -73,33 +73,27 @@ Array Array::full(const Shape& shape, Scalar value, DType dtype, Device device) 
 }
 
 Array Array::from_host(const void* data, const Shape& shape, DType dtype, Device device) {
-  Array out = empty(shape, dtype, device);
-  if (out.size() > 0) {
-    backend_for(device).upload(device.index(), out.mutable_data(), data, out.bytes());
-  }
-  return out;
+  return Foreign::dense(data, shape, Encoding::of(dtype)).copy_to(device);
 }
 
 Array Array::from_strided(const void* data, const Shape& shape, const Shape& strides, DType dtype,
                           Device device) {
-  Array out = empty(shape, dtype, device);
-  if (out.size() > 0) {
-    launch(device,
-           kernel::Copy{item_size(dtype), plan_loop<2>(shape, {strides, dense_strides(shape)}),
-                        data, out.mutable_data()});
-  }
-  return out;
+  return Foreign::strided(data, shape, strides, Encoding::of(dtype), device).copy_to(device);
 }
 
 Array Array::borrow(const void* data, const Shape& shape, DType dtype, Device device,
                     std::shared_ptr<const void> owner) {
-  auto block = std::make_shared<Block>(shape, dtype, device);
+  return Foreign::dense(data, shape, Encoding::of(dtype), device).borrow(std::move(owner));
+}
+
+Array Array::over(const void* data, const Shape& shape, DType dtype, Device device,
+                  std::shared_ptr<const void> owner) {
+  // The owner may itself hold a borrowed array, and so on without limit.
+  auto block = make_chained<Block>(shape, dtype, device);
   block->data = const_cast<void*>(data);
   block->borrowed = true;
   block->owner = std::move(owner);
-  Array array;
-  array.block_ = std::move(block);
-  return array;
+  return Array(std::move(block));
 }
 
 Array Array::reshape(const Shape& shape) const {
@@ -107,8 +101,13 @@ Array Array::reshape(const Shape& shape) const {
     throw ValueError("", *this, " has ", size(), " elements, so it cannot have shape ", shape, ".");
   }
   if (shape == this->shape()) return *this;
+  auto block = std::make_shared<Block>(shape, dtype(), device());
+  block->data = block_->data;
+  block->borrowed = block_->borrowed;
   // A view holds the first owner, so that views of views make no chain.
-  return borrow(data(), shape, dtype(), device(), block_->borrowed ? block_->owner : block_);
+  block->owner = block_->is_view ? block_->owner : block_;
+  block->is_view = true;
+  return Array(std::move(block));
 }
 
 Array Array::astype(DType dtype) const {
@@ -123,7 +122,11 @@ Array Array::astype(DType dtype) const {
 Array Array::to(Device device) const {
   const Device here = this->device();
   if (device == here) return *this;
-  if (here.is_cpu()) return from_host(data(), shape(), dtype(), device);
+  if (here.is_cpu()) {
+    Array out = empty(shape(), dtype(), device);
+    if (size() > 0) backend_for(device).upload(device.index(), out.mutable_data(), data(), bytes());
+    return out;
+  }
   Array host = empty(shape(), dtype());
   if (size() > 0) backend_for(here).download(here.index(), host.mutable_data(), data(), bytes());
   return host.to(device);

@@ -3,10 +3,12 @@
 
 #include <string>
 
-#include "core/kernels.h"
 #include "pullback/device.h"
+#include "pullback/dtype.h"
 
 namespace pullback {
+
+struct KernelTable;
 
 /// A back end is a shared object that exports one function, `pullback_backend`, which returns this
 /// table. Failures are thrown as the library's errors. `device` is an index within the back end.
@@ -29,27 +31,19 @@ struct Backend {
   /// Makes another library's stream, given as DLPack numbers it, wait for the work queued so far.
   void (*hand_over)(int device, std::intptr_t stream);
 
-#define PULLBACK_SLOT(Kernel) void (*run_##Kernel)(const kernel::Kernel&);
-  PULLBACK_KERNELS(PULLBACK_SLOT)
-#undef PULLBACK_SLOT
+  const KernelTable* kernels;
 };
 
-/// For a back end's own namespace: declares one `run` per kernel, so that a missing one does not
-/// link, and lists them in the table's order.
+/// For a back end's own namespace: declares a kernel's `run`. The back end's table declares them
+/// all, so that a missing one does not link.
 #define PULLBACK_DECLARE_RUN(Kernel) void run(const kernel::Kernel& k);
-#define PULLBACK_LIST_RUN(Kernel) .run_##Kernel = run,
 
 /// The device's back end, loaded on first use. Throws if the device does not exist.
 const Backend& backend_for(Device device);
 
-#define PULLBACK_LAUNCH(Kernel)                                \
-  inline void launch(Device device, const kernel::Kernel& k) { \
-    const Backend& backend = backend_for(device);              \
-    if (!device.is_cpu()) backend.activate(device.index());    \
-    backend.run_##Kernel(k);                                   \
-  }
-PULLBACK_KERNELS(PULLBACK_LAUNCH)
-#undef PULLBACK_LAUNCH
+/// Runs one of the kernels of core/kernels/ or, on a GPU, queues it.
+template <class Kernel>
+void launch(Device device, const Kernel& k);
 
 }  // namespace pullback
 

@@ -1,29 +1,39 @@
 #include "core/buffers.h"
 
-#include <pthread.h>
-
+#include <algorithm>
 #include <bit>
 #include <deque>
 #include <map>
 #include <mutex>
+#include <utility>
 
 #include "core/backend.h"
 #include "core/environment.h"
+#include "core/fork.h"
 
 namespace pullback {
 namespace {
+
+thread_local bool caching = true;
+
+/// malloc reuses host buffers under a page without faults, so only a few of each size are kept.
+/// A long tape's worth would take the heap from the rest of the program.
+constexpr int64_t page_bytes = 4096;
+constexpr std::size_t most_small_buffers = 256;
 
 /// One device's freed buffers. The newest of a size is reused first, and the oldest of all is
 /// dropped first. A GPU may still be using a freed buffer, but its next user queues behind that.
 class Cache {
  public:
-  explicit Cache(Device device) : backend_(backend_for(device)), device_(device.index()) {
+  explicit Cache(Device device)
+      : backend_(backend_for(device)), device_(device.index()), is_host_(device.is_cpu()) {
     const std::optional<int> megabytes = environment_number("PULLBACK_CACHE_MB", 0, 1 << 30);
     limit_ = megabytes ? int64_t{*megabytes} << 20 : backend_.cache_limit(device_);
   }
 
   void* take(int64_t bytes) {
     const int64_t size = rounded(bytes);
+    ran_out_ = false;
     if (const auto shelf = shelves_.find(size); shelf != shelves_.end() && !shelf->second.empty()) {
       void* buffer = shelf->second.back().buffer;
       shelf->second.pop_back();
@@ -32,13 +42,23 @@ class Cache {
     }
     if (void* buffer = backend_.allocate(device_, size)) return buffer;
     shrink_to(0);
-    return backend_.allocate(device_, size);
+    void* buffer = backend_.allocate(device_, size);
+    ran_out_ = buffer == nullptr;
+    return buffer;
   }
 
   void give(void* buffer, int64_t bytes) {
     const int64_t size = rounded(bytes);
-    if (size > limit_) return backend_.release(device_, buffer);
-    shelves_[size].push_back({buffer, ++clock_});
+    if (size > limit_ || !caching || ran_out_) return backend_.release(device_, buffer);
+    try {
+      std::deque<Freed>& shelf = shelves_[size];
+      if (is_host_ && size < page_bytes && shelf.size() >= most_small_buffers) {
+        return backend_.release(device_, buffer);
+      }
+      shelf.push_back({buffer, ++clock_});
+    } catch (const std::bad_alloc&) {
+      return backend_.release(device_, buffer);
+    }
     held_ += size;
     shrink_to(limit_);
   }
@@ -71,6 +91,8 @@ class Cache {
   };
   const Backend& backend_;
   int device_;
+  bool is_host_;
+  bool ran_out_ = false;  ///< What is freed in answer to that goes back to the system.
   int64_t limit_, held_ = 0, clock_ = 0;
   std::map<int64_t, std::deque<Freed>> shelves_;
 };
@@ -87,8 +109,7 @@ Cache& cache_of(Device device) {
   return caches().try_emplace(device.is_cpu() ? -1 : device.index(), device).first->second;
 }
 
-[[maybe_unused]] const int fork_handlers =
-    pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });
+[[maybe_unused]] const int fork_handlers = hold_across_fork<mutex>();
 
 }  // namespace
 
@@ -101,6 +122,9 @@ void return_buffer(Device device, void* buffer, int64_t bytes) noexcept {
   const std::lock_guard lock(mutex);
   cache_of(device).give(buffer, bytes);
 }
+
+Uncached::Uncached() : was_caching_(std::exchange(caching, false)) {}
+Uncached::~Uncached() { caching = was_caching_; }
 
 void empty_cache() {
   const std::lock_guard lock(mutex);

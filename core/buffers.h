@@ -11,4 +11,17 @@ void* take_buffer(Device device, int64_t bytes);
 /// Takes back a buffer, with the size that it was asked for.
 void return_buffer(Device device, void* buffer, int64_t bytes) noexcept;
 
+/// While it lives, buffers that this thread frees go back to the system. It is for a run of
+/// temporary arrays of many sizes, which would otherwise pile up in the cache.
+class Uncached {
+ public:
+  Uncached();
+  ~Uncached();
+  Uncached(const Uncached&) = delete;
+  Uncached& operator=(const Uncached&) = delete;
+
+ private:
+  bool was_caching_;
+};
+
 }  // namespace pullback

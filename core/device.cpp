@@ -1,6 +1,8 @@
 // Device names, and the loading of back ends from beside this library.
 #include <dlfcn.h>
 
+#include <algorithm>
+#include <atomic>
 #include <charconv>
 #include <cstdlib>
 #include <filesystem>
@@ -41,16 +43,25 @@ std::vector<std::string> instruction_sets() {
   return sets;
 }
 
+std::filesystem::path cpu_library(const std::string& set) {
+  return library_folder / ("libpullback_cpu_" + set + ".so");
+}
+
+/// The build that PULLBACK_CPU names, or else the best one that was built.
 const Backend& load_cpu() {
-  const std::vector<std::string> sets = instruction_sets();
+  std::vector<std::string> sets = instruction_sets();
   const char* wanted = std::getenv("PULLBACK_CPU");
-  const std::string set = wanted != nullptr && *wanted != 0 ? wanted : sets.back();
-  if (std::find(sets.begin(), sets.end(), set) == sets.end()) {
+  if (wanted == nullptr || *wanted == 0) {
+    while (sets.size() > 1 && !std::filesystem::exists(cpu_library(sets.back()))) sets.pop_back();
+    return load(cpu_library(sets.back()));
+  }
+  if (std::find(sets.begin(), sets.end(), wanted) == sets.end()) {
     std::string choices;
     for (const std::string& choice : sets) choices += " " + choice;
-    throw RuntimeError("PULLBACK_CPU is '", set, "', but this processor runs only:", choices, ".");
+    throw RuntimeError("PULLBACK_CPU is '", wanted, "', but this processor runs only:", choices,
+                       ".");
   }
-  return load(library_folder / ("libpullback_cpu_" + set + ".so"));
+  return load(cpu_library(wanted));
 }
 
 struct Gpus {
@@ -81,8 +92,10 @@ const Gpus& gpus() {
 
 const Backend& backend_for(Device device) {
   if (device.is_cpu()) {
-    static const Backend& cpu = load_cpu();
-    return cpu;
+    // Not behind a lock, which a forked child could find held. Loading twice does no harm.
+    static constinit std::atomic<const Backend*> cpu = nullptr;
+    if (cpu == nullptr) cpu = &load_cpu();
+    return *cpu;
   }
   if (device.index() >= gpus().count) {
     throw RuntimeError("there is no device ", device, ": the last is ",

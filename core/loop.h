@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "core/kernels.h"
+#include "core/kernels/views.h"
 
 namespace pullback {
 

@@ -1,15 +1,17 @@
 #include "core/parallel.h"
 
 #include <pthread.h>
-#include <sched.h>
 
 #include <atomic>
+#include <cfenv>
 #include <exception>
+#include <future>
 #include <memory>
 #include <mutex>
 #include <thread>
 #include <unsupported/Eigen/CXX11/ThreadPool>
 
+#include "core/cores.h"
 #include "core/environment.h"
 #include "pullback/device.h"
 
@@ -26,6 +28,7 @@ struct Job {
   std::int64_t count = 0;
   void (*task)(const void*, std::int64_t) = nullptr;
   const void* context = nullptr;
+  std::fenv_t float_mode{};  // the caller's rounding, and whether it flushes denormals
   std::atomic<std::int64_t> claimed = 0, finished = 0;
   std::atomic<bool> failed = false;
   std::exception_ptr error;
@@ -44,36 +47,68 @@ struct Job {
   }
 };
 
+/// Starts the threads of Eigen's pool, which would hang if one failed to start. So each waits here
+/// until all have been tried, and enters the pool only if none is missing.
+struct AllOrNoThreads : Eigen::StlThreadEnvironment {
+  struct EnvThread : std::jthread {
+    using jthread::jthread;
+    void OnCancel() {}
+  };
+
+  template <class Work>
+  EnvThread* CreateThread(Work work) {
+    try {
+      auto* thread = new EnvThread([work, all_started = all_started] {
+        Call::prepare_thread();
+        if (all_started.get()) work();
+      });
+      ++*started;
+      return thread;
+    } catch (const std::exception&) {
+      return nullptr;
+    }
+  }
+
+  std::shared_future<bool> all_started;
+  int* started;
+};
+using Pool = Eigen::ThreadPoolTempl<AllOrNoThreads>;
+
 std::mutex mutex;
 int thread_count = 0;  // 0 until it is first needed
 // On the heap and never destroyed: a forked child has none of the pool's threads to join.
-auto* pool = new std::shared_ptr<Eigen::ThreadPool>;
+auto* pool = new std::shared_ptr<Pool>;
 
 [[maybe_unused]] const int fork_handlers =
     pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); },
                    [] {
-                     new (pool) std::shared_ptr<Eigen::ThreadPool>;
+                     new (pool) std::shared_ptr<Pool>;
                      mutex.unlock();
                    });
 
 int locked_thread_count() {
   if (thread_count == 0) {
-#ifdef __linux__
-    cpu_set_t allowed;
-    const int cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
-#else
-    const int cores = std::max<int>(std::thread::hardware_concurrency(), 1);
-#endif
-    thread_count = environment_number("PULLBACK_NUM_THREADS", 1, most_threads).value_or(cores);
+    const std::optional<int> chosen = environment_number("PULLBACK_NUM_THREADS", 1, most_threads);
+    thread_count = chosen ? *chosen : std::min(usable_cores(), most_threads);
   }
   return thread_count;
 }
 
-/// The threads besides the caller's, or null if there are none.
-std::shared_ptr<Eigen::ThreadPool> helpers() {
+/// The threads besides the caller's, or null if there are none. Where the system refuses some, the
+/// count drops to half of those that it allowed, which leaves the program room for its own.
+std::shared_ptr<Pool> helpers() {
   const std::lock_guard lock(mutex);
-  if (!*pool && locked_thread_count() > 1) {
-    *pool = std::make_shared<Eigen::ThreadPool>(thread_count - 1);
+  while (!*pool && locked_thread_count() > 1) {
+    std::promise<bool> all_started;
+    int started = 0;
+    auto made = std::make_shared<Pool>(thread_count - 1,
+                                       AllOrNoThreads{{}, all_started.get_future(), &started});
+    all_started.set_value(started == thread_count - 1);
+    if (started == thread_count - 1) {
+      *pool = std::move(made);
+    } else {
+      thread_count = 1 + started / 2;
+    }
   }
   return *pool;
 }
@@ -96,7 +131,7 @@ void set_num_threads(int count) {
 }
 
 void run_tasks(std::int64_t count, void (*task)(const void*, std::int64_t), const void* context) {
-  const std::shared_ptr<Eigen::ThreadPool> threads = inside_task ? nullptr : helpers();
+  const std::shared_ptr<Pool> threads = inside_task ? nullptr : helpers();
   if (!threads) {
     for (std::int64_t i = 0; i < count; ++i) task(context, i);
     return;
@@ -105,8 +140,16 @@ void run_tasks(std::int64_t count, void (*task)(const void*, std::int64_t), cons
   job->count = count;
   job->task = task;
   job->context = context;
-  for (std::int64_t i = 0; i < std::min<std::int64_t>(threads->NumThreads(), count - 1); ++i) {
-    threads->Schedule([job] { job->work(); });
+  std::fegetenv(&job->float_mode);
+  try {
+    for (std::int64_t i = 0; i < std::min<std::int64_t>(threads->NumThreads(), count - 1); ++i) {
+      threads->Schedule([job] {
+        std::fesetenv(&job->float_mode);
+        job->work();
+      });
+    }
+  } catch (const std::bad_alloc&) {
+    // Some helpers may be at work already, and this thread does whatever they leave.
   }
   job->work();
   while (job->finished < count) std::this_thread::yield();

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "core/elements.h"
+#include "core/kernels/sampling.h"
 
 namespace pullback::kernel {
 
@@ -22,10 +23,16 @@ void with_tap_count(Filter filter, Body&& body) {
   body(std::integral_constant<int, 4>{});
 }
 
-/// Where point i of n lies in an affine grid, from -1 to 1.
-PULLBACK_INLINE double grid_coordinate(int64_t i, int64_t n, bool align_corners) {
-  if (n == 1) return 0;
-  return static_cast<double>(2 * i + 1 - n) / static_cast<double>(align_corners ? n - 1 : n);
+/// Derivative number `order` of the cubic convolution kernel (a = -0.75) for tap t, at fraction f.
+template <class T, class V>
+PULLBACK_INLINE V cubic_weight(int t, int order, V f) {
+  const T c3 = t == 0 ? T(-0.75) : t == 1 ? T(1.25) : t == 2 ? T(-1.25) : T(0.75);
+  const T c2 = t == 0 ? T(1.5) : t == 1 ? T(-2.25) : t == 2 ? T(1.5) : T(-0.75);
+  const T c1 = t == 0 ? T(-0.75) : t == 2 ? T(0.75) : T(0);
+  if (order == 0) return ((c3 * f + c2) * f + c1) * f + T(t == 1);
+  if (order == 1) return (3 * c3 * f + 2 * c2) * f + c1;
+  if (order == 2) return 6 * c3 * f + 2 * c2;
+  return V{} + (order == 3 ? 6 * c3 : T(0));
 }
 
 template <class V, int Taps>
@@ -150,8 +157,8 @@ class AxisRule {
     } else {
       AxisTaps<V, 4> result{left - 1, {}, {}};
       for (int t = 0; t < 4; ++t) {
-        result.weight[t] = cubic_weight(t, 0, fraction);
-        result.slope[t] = scale_ * cubic_weight(t, 1, fraction);
+        result.weight[t] = cubic_weight<T>(t, 0, fraction);
+        result.slope[t] = scale_ * cubic_weight<T>(t, 1, fraction);
       }
       return result;
     }
@@ -181,19 +188,6 @@ class AxisRule {
     return result;
   }
 
-  /// Derivative number `order` of the cubic convolution kernel (a = -0.75) for tap t, at fraction
-  /// f.
-  template <class V>
-  PULLBACK_INLINE static V cubic_weight(int t, int order, V f) {
-    const T c3 = t == 0 ? T(-0.75) : t == 1 ? T(1.25) : t == 2 ? T(-1.25) : T(0.75);
-    const T c2 = t == 0 ? T(1.5) : t == 1 ? T(-2.25) : t == 2 ? T(1.5) : T(-0.75);
-    const T c1 = t == 0 ? T(-0.75) : t == 2 ? T(0.75) : T(0);
-    if (order == 0) return ((c3 * f + c2) * f + c1) * f + T(t == 1);
-    if (order == 1) return (3 * c3 * f + 2 * c2) * f + c1;
-    if (order == 2) return 6 * c3 * f + 2 * c2;
-    return V{} + (order == 3 ? 6 * c3 : T(0));
-  }
-
   /// The boundary rule applies to each tap, not to the coordinate.
   template <class V>
   PULLBACK_INLINE AxisTaps<V, 4> cubic(V x, V rate) const {
@@ -214,8 +208,8 @@ class AxisRule {
 
     AxisTaps<V, 4> result{clamp(lowest, 0, last_ > 3 ? last_ - 3 : 0), {}, {}};
     for (int t = 0; t < 4; ++t) {
-      const V weight = chain * cubic_weight(t, order_, fraction);
-      const V slope = chain * rate * cubic_weight(t, order_ + 1, fraction);
+      const V weight = chain * cubic_weight<T>(t, order_, fraction);
+      const V slope = chain * rate * cubic_weight<T>(t, order_ + 1, fraction);
       for (int slot = 0; slot < 4; ++slot) {
         const auto lands_here = pixels[t] == result.start + T(slot);
         result.weight[slot] += lands_here ? weight : zero;

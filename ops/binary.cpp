@@ -1,5 +1,7 @@
 // Elementwise ops of two or three operands, which broadcast.
 #include "core/elements.h"
+#include "core/kernels/elementwise.h"
+#include "core/kernels/movement.h"
 #include "core/loop.h"
 #include "ops/support.h"
 #include "pullback/elementwise.h"

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "core/elements.h"
+#include "core/kernels/correlation.h"
 #include "ops/products.h"
 #include "ops/sliding.h"
 

@@ -1,5 +1,6 @@
 #include "pullback/grids.h"
 
+#include "core/kernels/grids.h"
 #include "ops/support.h"
 #include "pullback/creation.h"
 #include "pullback/movement.h"

@@ -1,6 +1,11 @@
 #include "pullback/indexing.h"
 
+#include "core/foreign.h"
+#include "core/kernels/indexing.h"
+#include "core/loop.h"
 #include "ops/picks.h"
+#include "pullback/creation.h"
+#include "pullback/elementwise.h"
 #include "pullback/movement.h"
 #include "pullback/reduce.h"
 
@@ -11,7 +16,8 @@ Tensor scatter_add(const Tensor& g, const Picks& picks) {
   const Precision precision({g});
   const Tensor x = precision.in(g);
   Array out = compute(picks.from, x.dtype(), {&x.array()}, [&](void* data) {
-    return kernel::ScatterAdd{x.dtype(), picks.lanes, picks.view, x.array().data(), data};
+    return kernel::ScatterAdd{x.dtype(),          picks.lanes,      picks.view,
+                              picks.most_repeats, x.array().data(), data};
   });
   return precision.out(record("scatter_add", std::move(out), {x}, [picks](const Tensor& h, Needed) {
     return Gradients{gather("gather", h, picks)};
@@ -21,18 +27,63 @@ Tensor scatter_add(const Tensor& g, const Picks& picks) {
 /// The same checked positions for every lane of axes `first` up to `last`.
 Tensor take_checked(const Tensor& x, const Array& positions, int first, int last) {
   const Shape& shape = x.shape();
-  Picks picks(shape, shape.part(0, first) + positions.shape() + shape.part(last, x.rank()),
-              lanes_of(shape, first, last), positions.size(), positions);
-  picks.view.outer_stride = picks.view.inner_stride = 0;
-  picks.view.stride = 1;
-  return gather("take", x, picks);
+  const Shape to = shape.part(0, first) + positions.shape() + shape.part(last, x.rank());
+  return gather("take", x, Picks::shared(shape, to, lanes_of(shape, first, last), positions));
 }
 
 }  // namespace
 
+Picks Picks::shared(const Shape& from, const Shape& to, kernel::Lanes lanes, Array positions) {
+  const int64_t count = positions.size();
+  Picks picks(from, to, lanes, count, std::move(positions));
+  picks.view.outer_stride = picks.view.inner_stride = 0;
+  picks.view.stride = 1;
+  return picks;
+}
+
+bool Picks::joins(const Selection& other) const {
+  const auto* picks = dynamic_cast<const Picks*>(&other);
+  return picks != nullptr && picks->is_shared() == is_shared() &&
+         picks->lanes.outer == lanes.outer && picks->lanes.inner == lanes.inner;
+}
+
+Tensor Picks::scatter(std::span<const Piece> pieces) const {
+  if (pieces.size() == 1) return scatter_add(pieces[0].cotangent, *this);
+  std::vector<Tensor> all_positions, cotangents;
+  for (const Piece& piece : pieces) {
+    const auto& picks = static_cast<const Picks&>(*piece.selection);
+    const Shape picked{lanes.outer, picks.view.count, lanes.inner};
+    all_positions.emplace_back(picks.positions.reshape(is_shared() ? Shape{1, picked[1]} : picked));
+    cotangents.push_back(reshape(piece.cotangent, picked));
+  }
+  const Tensor g = concat(cotangents, 1);
+  const Array joined = concat(all_positions, 1).array();
+  return scatter_add(g, is_shared() ? shared(from, g.shape(), lanes, joined)
+                                    : Picks(from, g.shape(), lanes, g.shape()[1], joined));
+}
+
+Tensor checked_positions(const Tensor& indices, int64_t length) {
+  const Tensor wide(checked_indices("indices", indices, -length, length - 1).astype(DType::int64));
+  return where(wide < 0, wide + length, wide);
+}
+
+Tensor strided_offsets(const Shape& shape, const Shape& strides, Device device) {
+  Tensor offsets = zeros({}, DType::int64, device);
+  for (int axis = 0; axis < shape.rank(); ++axis) {
+    offsets = expand_dims(offsets, -1);
+    if (strides[axis] == 0) continue;
+    offsets = offsets + arange(0, shape[axis], 1, DType::int64, device) * strides[axis];
+  }
+  return offsets;
+}
+
+Tensor take_offsets(const char* name, const Tensor& x, const Tensor& offsets) {
+  return gather(name, x,
+                Picks::shared(x.shape(), offsets.shape(), {1, x.size(), 1}, offsets.array()));
+}
+
 Tensor record_gather(const char* name, Array out, const Tensor& x, const Picks& picks) {
-  return record(name, std::move(out), {x},
-                [picks](const Tensor& g, Needed) { return Gradients{scatter_add(g, picks)}; });
+  return record_selection(name, std::move(out), x, picks);
 }
 
 Tensor gather(const char* name, const Tensor& x, const Picks& picks) {
@@ -47,8 +98,8 @@ Tensor take(const Tensor& x, const Tensor& indices, std::optional<int64_t> axis)
   if (!axis && x.rank() != 1) throw ValueError("", x, " is not a vector, so give an axis.");
   const int at = checked_axis(axis.value_or(0), x);
   common_device({x, indices});
-  check_indices("indices", indices, -x.shape()[at], x.shape()[at] - 1);
-  return take_checked(x, indices.array(), at, at + 1);
+  const int64_t length = x.shape()[at];
+  return take_checked(x, checked_indices("indices", indices, -length, length - 1), at, at + 1);
 }
 
 Tensor take_along_axis(const Tensor& x, const Tensor& indices, int64_t axis) {
@@ -60,13 +111,18 @@ Tensor take_along_axis(const Tensor& x, const Tensor& indices, int64_t axis) {
   common_device({x, indices});
   const int64_t length = x.shape()[at], count = indices.shape()[at];
   const Shape others = broadcast_shapes(x.shape().with(at, 1), indices.shape().with(at, 1));
-  check_indices("indices", indices, -length, length - 1);
-
   const Shape from = others.with(at, length), to = others.with(at, count);
-  const Picks picks(from, to, lanes_of(from, at, at + 1), count, broadcast_to(indices, to).array());
-  if (from == x.shape()) return gather("take_along_axis", x, picks);
-  const Precision precision(x.dtype());  // the gradient is summed twice, and must round once
-  return precision.out(gather("take_along_axis", broadcast_to(precision.in(x), from), picks));
+
+  if (from != x.shape()) {  // x is broadcast, but must not be copied for that
+    const Shape strides = dense_strides(x.shape());
+    const Tensor offsets = checked_positions(indices, length) * strides[at] +
+                           strided_offsets(to, strides.with(at, 0), x.device());
+    return take_offsets("take_along_axis", x, offsets);
+  }
+  const Tensor positions(checked_indices("indices", indices, -length, length - 1));
+  return gather("take_along_axis", x,
+                Picks(x.shape(), to, lanes_of(x.shape(), at, at + 1), count,
+                      broadcast_to(positions, to).array()));
 }
 
 Tensor take_where(const Tensor& x, const Tensor& mask, int64_t axis) {
@@ -79,9 +135,10 @@ Tensor take_where(const Tensor& x, const Tensor& mask, int64_t axis) {
   }
   common_device({x, mask});
 
-  const auto count = static_cast<int64_t>(sum(mask).item());
-  const Array places = compute({count}, DType::int64, {&mask.array()}, [&](void* out) {
-    return kernel::Nonzero{mask.size(), static_cast<const bool*>(mask.array().data()),
+  const Array bools = unshared(mask.array());
+  const auto count = static_cast<int64_t>(sum(Tensor(bools)).item());
+  const Array places = compute({count}, DType::int64, {&bools}, [&](void* out) {
+    return kernel::Nonzero{bools.size(), static_cast<const bool*>(bools.data()),
                            static_cast<int64_t*>(out)};
   });
   return take_checked(x, places, first, last);

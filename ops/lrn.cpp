@@ -1,5 +1,6 @@
 #include "pullback/lrn.h"
 
+#include "core/kernels/lrn.h"
 #include "ops/sliding.h"
 #include "pullback/elementwise.h"
 #include "pullback/transforms.h"

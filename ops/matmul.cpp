@@ -1,5 +1,6 @@
 #include "pullback/matmul.h"
 
+#include "core/kernels/matmul.h"
 #include "ops/products.h"
 #include "pullback/elementwise.h"
 #include "pullback/reduce.h"
@@ -16,12 +17,75 @@ Tensor rows_times(const Tensor& a, const Tensor& b, bool transpose_b) {
   return reshape(out, rows + Shape{out.shape()[1]});
 }
 
+/// An operand's matrices as op sees them, with `rank` batch axes.
+struct Factor {
+  Factor(const Tensor& x, bool transposed, int rank)
+      : x(x), rows(transposed ? rank + 1 : rank), columns(transposed ? rank : rank + 1) {
+    while (shape.rank() + x.rank() < rank + 2) shape.push_back(1);
+    shape = shape + x.shape();
+  }
+
+  /// As [batch, rows, columns], where each of those three is some of its axes.
+  Tensor grouped(const Shape& rest, const std::array<Shape, 3>& groups) const {
+    Shape lengths{1, 1, 1};
+    for (int i = 0; i < 3; ++i) {
+      for (const int64_t axis : groups[i]) lengths[i] *= shape[axis];
+    }
+    const Shape order = rest + groups[0] + groups[1] + groups[2];
+    return reshape(permute_dims(reshape(x, shape), order), lengths);
+  }
+
+  Tensor x;
+  int rows, columns;  // axes
+  Shape shape;
+};
+
+/// The product with nothing broadcast: batch axes that only a has join its rows, and those that
+/// only b has join its columns. A shared matrix then gets one gradient, and not one per item.
+Tensor folded_product(const Factor& a, const Factor& b, const Shape& batch) {
+  Shape both, only_a, only_b;
+  for (int axis = 0; axis < batch.rank(); ++axis) {
+    (a.shape[axis] == b.shape[axis] ? both : b.shape[axis] == 1 ? only_a : only_b).push_back(axis);
+  }
+  const Tensor out =
+      product(a.grouped(only_b, {both, only_a + Shape{a.rows}, Shape{a.columns}}), false,
+              b.grouped(only_a, {both, Shape{b.rows}, only_b + Shape{b.columns}}), false);
+
+  const Shape shape = batch + Shape{a.shape[a.rows], b.shape[b.columns]};
+  const Shape order = both + only_a + Shape{batch.rank()} + only_b + Shape{batch.rank() + 1};
+  Shape unfolded, inverse = order;
+  for (int i = 0; i < order.rank(); ++i) {
+    unfolded.push_back(shape[order[i]]);
+    inverse[order[i]] = i;
+  }
+  return permute_dims(reshape(out, unfolded), inverse);
+}
+
 }  // namespace
 
 Tensor product(const Tensor& a, bool transpose_a, const Tensor& b, bool transpose_b) {
   const Shape batch = broadcast_shapes(batch_of(a), batch_of(b));
   const int64_t m = a.shape()[transpose_a ? -1 : -2], k = a.shape()[transpose_a ? -2 : -1];
   const int64_t n = b.shape()[transpose_b ? -2 : -1];
+
+  // Repeating a matrix costs an array of that size per item, for its gradient if not for a copy.
+  // Folding costs a copy of the operands and of the result, so the cheaper of the two is taken.
+  const auto items = static_cast<double>(batch.elements());
+  const auto total = [&](int64_t rows, int64_t columns) { return items * rows * columns; };
+  const auto given = static_cast<double>(a.size() + b.size());
+  if (total(m, k) + total(k, n) - given > given + total(m, n)) {
+    return folded_product({a, transpose_a, batch.rank()}, {b, transpose_b, batch.rank()}, batch);
+  }
+  // The kernel takes the whole batch or a single matrix.
+  const auto is_partial = [&](const Tensor& x) {
+    return batch_of(x).elements() != 1 && batch_of(x).elements() != batch.elements();
+  };
+  if (is_partial(a) || is_partial(b)) {
+    const auto stretched = [&](const Tensor& x) {
+      return is_partial(x) ? broadcast_to(x, batch + x.shape().part(x.rank() - 2, x.rank())) : x;
+    };
+    return product(stretched(a), transpose_a, stretched(b), transpose_b);
+  }
 
   Array out = compute(batch + Shape{m, n}, a.dtype(), {&a.array(), &b.array()}, [&](void* data) {
     return kernel::Matmul{a.dtype(),
@@ -63,14 +127,7 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
     return precision.out(squeeze(rows_times(left, expand_dims(right, 1), false), -1));
   if (b.rank() == 2) return precision.out(rows_times(left, right, false));
   if (a.rank() == 1) return precision.out(squeeze(matmul(expand_dims(left, 0), right), -2));
-
-  const Shape batch = broadcast_shapes(batch_of(a), batch_of(b));
-  const auto stretched = [&](const Tensor& x) {
-    return batch_of(x).elements() == 1
-               ? x
-               : broadcast_to(x, batch + x.shape().part(x.rank() - 2, x.rank()));
-  };
-  return precision.out(product(stretched(left), false, stretched(right), false));
+  return precision.out(product(left, false, right, false));
 }
 
 Tensor linear(const Tensor& input, const Tensor& weight, const Tensor& bias) {

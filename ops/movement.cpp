@@ -2,61 +2,13 @@
 
 #include <utility>
 
-#include "core/elements.h"
 #include "core/loop.h"
+#include "ops/part.h"
 #include "ops/support.h"
 #include "pullback/elementwise.h"
 #include "pullback/reduce.h"
 
 namespace pullback {
-namespace {
-
-/// Some elements of a dense array of shape `whole`, each at most once.
-struct Part {
-  explicit Part(const Shape& whole) : whole(whole), shape(whole), strides(dense_strides(whole)) {}
-
-  Part& narrow(int axis, int64_t first, int64_t count, int64_t step = 1) {
-    offset += count > 0 ? first * strides[axis] : 0;
-    shape[axis] = count;
-    strides[axis] *= count > 1 ? step : 1;
-    return *this;
-  }
-
-  void write(const Array& values, Array& into) const {
-    if (values.size() == 0) return;
-    const int64_t bytes = item_size(into.dtype());
-    launch(into.device(),
-           kernel::Copy{bytes, plan_loop<2>(shape, {dense_strides(shape), strides}), values.data(),
-                        static_cast<std::byte*>(into.mutable_data()) + offset * bytes});
-  }
-
-  Shape whole, shape, strides;
-  int64_t offset = 0;
-};
-
-Array strided_copy(const Tensor& x, const Shape& shape, const Shape& strides, int64_t offset = 0) {
-  if (shape.elements() == 0) return Array::empty(shape, x.dtype(), x.device());
-  const auto* first =
-      static_cast<const std::byte*>(x.array().data()) + offset * item_size(x.dtype());
-  return Array::from_strided(first, shape, strides, x.dtype(), x.device());
-}
-
-// Reading a part and placing it in a blank whole are each other's pullbacks.
-Tensor place(const char* name, const Tensor& x, const Part& part, Scalar blank = 0);
-
-Tensor read(const char* name, const Tensor& x, const Part& part) {
-  return record(name, strided_copy(x, part.shape, part.strides, part.offset), {x},
-                [part](const Tensor& g, Needed) { return Gradients{place("pad", g, part)}; });
-}
-
-Tensor place(const char* name, const Tensor& x, const Part& part, Scalar blank) {
-  Array out = Array::full(part.whole, blank, x.dtype(), x.device());
-  part.write(x.array(), out);
-  return record(name, std::move(out), {x},
-                [part](const Tensor& g, Needed) { return Gradients{read("slice", g, part)}; });
-}
-
-}  // namespace
 
 std::array<bool, max_rank> Axes::of(const Tensor& x) const {
   std::array<bool, max_rank> listed{};
@@ -123,8 +75,8 @@ Tensor permute_dims(const Tensor& x, const Shape& axes) {
     strides.push_back(before[axis]);
     inverse[axis] = i;
   }
-  Array out =
-      strides == dense_strides(shape) ? x.array().reshape(shape) : strided_copy(x, shape, strides);
+  Array out = strides == dense_strides(shape) ? x.array().reshape(shape)
+                                              : strided_copy(x.array(), shape, strides);
 
   return record("permute_dims", std::move(out), {x},
                 [inverse](const Tensor& g, Needed) { return Gradients{permute_dims(g, inverse)}; });
@@ -138,8 +90,8 @@ Tensor broadcast_to(const Tensor& x, const Shape& shape) {
   }
   if (size == x.size() && size > 0) return reshape(x, shape);
   return record(
-      "broadcast_to", strided_copy(x, shape, broadcast_strides(x.shape(), shape.rank())), {x},
-      [before = x.shape()](const Tensor& g, Needed) { return Gradients{sum_to(g, before)}; });
+      "broadcast_to", strided_copy(x.array(), shape, broadcast_strides(x.shape(), shape.rank())),
+      {x}, [before = x.shape()](const Tensor& g, Needed) { return Gradients{sum_to(g, before)}; });
 }
 
 Tensor flip(const Tensor& x, const Axes& axis) {
@@ -149,25 +101,14 @@ Tensor flip(const Tensor& x, const Axes& axis) {
   for (int i = 0; i < x.rank(); ++i) {
     if (flipped[i]) part.narrow(i, x.shape()[i] - 1, x.shape()[i], -1);
   }
-  return read("flip", x, part);
+  return part.read("flip", x);
 }
 
 Tensor slice(const Tensor& x, int64_t axis, std::optional<int64_t> start,
              std::optional<int64_t> stop, int64_t step) {
   const Call call("slice");
-  const int at = checked_axis(axis, x);
-  if (step == 0) throw ValueError("the step must not be 0.");
-
-  const int64_t length = x.shape()[at], low = step > 0 ? 0 : -1, high = length + low;
-  step = std::clamp(step, -length - 1, length + 1);
-  const auto clamped = [&](int64_t end) {
-    return std::clamp(end < 0 ? end + length : end, low, high);
-  };
-  const int64_t first = start ? clamped(*start) : step > 0 ? low : high;
-  const int64_t last = stop ? clamped(*stop) : step > 0 ? high : low;
-  const int64_t count = kernel::ceil_div(step > 0 ? last - first : first - last, std::abs(step));
-  if (count == length && step == 1) return x;
-  return read("slice", x, Part(x.shape()).narrow(at, first, std::max<int64_t>(count, 0), step));
+  const Part part = Part(x.shape()).slice(checked_axis(axis, x), start, stop, step);
+  return part.is_whole() ? x : part.read("slice", x);
 }
 
 Tensor pad(const Tensor& x, const std::vector<std::array<int64_t, 2>>& pad_width, Scalar value) {
@@ -187,7 +128,7 @@ Tensor pad(const Tensor& x, const std::vector<std::array<int64_t, 2>>& pad_width
   whole.elements();  // throws before the strides could overflow
   Part part(whole);
   for (int axis = 0; axis < x.rank(); ++axis) part.narrow(axis, widths(axis)[0], x.shape()[axis]);
-  return place("pad", x, part, value);
+  return part.place(x, value);
 }
 
 Tensor concat(Tensors xs, int64_t axis) {
@@ -212,7 +153,7 @@ Tensor concat(Tensors xs, int64_t axis) {
   for (const Tensor& x : xs) {
     const int64_t first = ends[parts.size()];
     parts.push_back(astype(x, dtype));
-    Part(shape).narrow(at, first, x.shape()[at]).write(parts.back().array(), out);
+    Part(shape).narrow(at, first, x.shape()[at]).copy_into(out, parts.back().array());
   }
 
   return record("concat", std::move(out), parts, [at, ends](const Tensor& g, Needed needed) {

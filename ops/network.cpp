@@ -50,14 +50,6 @@ Tensor log_softmax(const Tensor& input, int64_t dim) {
       }));
 }
 
-Tensor normalize(const Tensor& input, const NormalizeOptions& options) {
-  const Call call("normalize");
-  check_finite("eps", options.eps);
-  const Precision precision = Precision::real(input);
-  const Tensor x = precision.in(input);
-  return precision.out(x / maximum(vector_norm(x, options.dim, true, options.p), options.eps));
-}
-
 Tensor cross_entropy(const Tensor& input, const Tensor& target,
                      const CrossEntropyOptions& options) {
   const Call call("cross_entropy");
@@ -75,15 +67,22 @@ Tensor cross_entropy(const Tensor& input, const Tensor& target,
     throw ValueError("there is no mean over the empty target ", target, ".");
   }
   if (shape[axis] == 0 && target.size() > 0) throw ValueError("input ", input, " has no classes.");
-  const Tensor counted = target != options.ignore_index, classes = where(counted, target, 0);
-  check_indices("target", classes, 0, shape[axis] - 1);
+  const Tensor counted = target != options.ignore_index;
+  const Array classes = checked_indices("target", where(counted, target, 0), 0, shape[axis] - 1);
 
-  const Tensor logs = log_softmax(precision.in(input), axis);
-  const Picks picks(shape, target.shape(), lanes_of(shape, axis, axis + 1), 1, classes.array());
+  // Ignored scores are replaced, as a NaN among them would survive being multiplied by 0. The CPU
+  // skips that pass if there are none. To ask a GPU would cost more, since the host must wait.
+  Tensor scores = precision.in(input);
+  const Tensor count = sum(counted);
+  if (!input.device().is_cpu() || count.item() < static_cast<double>(target.size())) {
+    scores = where(expand_dims(counted, axis), scores, 0);
+  }
+  const Tensor logs = log_softmax(scores, axis);
+  const Picks picks(shape, target.shape(), lanes_of(shape, axis, axis + 1), 1, classes);
   const Tensor losses = where(counted, -gather("take_along_axis", logs, picks), 0);
   if (options.reduction == Reduction::none) return precision.out(losses);
   const Tensor total = sum(losses);
-  return precision.out(options.reduction == Reduction::sum ? total : total / sum(counted));
+  return precision.out(options.reduction == Reduction::sum ? total : total / count);
 }
 
 }  // namespace pullback

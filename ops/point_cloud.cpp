@@ -1,5 +1,6 @@
 #include "pullback/point_cloud.h"
 
+#include "core/kernels/point_cloud.h"
 #include "ops/picks.h"
 #include "ops/products.h"
 #include "pullback/elementwise.h"
@@ -17,8 +18,7 @@ struct Neighborhood {
     check_shape("neighborhood", neighborhood, {batch, -1, points},
                 text("[B, K, N] for features ", features));
     common_device({features, neighborhood});
-    check_indices("neighborhood", neighborhood, 0, points - 1);
-    ids = neighborhood.array().astype(DType::int32);
+    ids = checked_indices("neighborhood", neighborhood, 0, points - 1).astype(DType::int32);
     view = {batch, ids.shape()[1], points, static_cast<const int32_t*>(ids.data())};
   }
 

@@ -8,8 +8,8 @@
 
 namespace pullback {
 
-/// op(a) op(b) for float32 or float64 matrices, where op transposes if asked. Each operand has the
-/// whole batch or a single matrix.
+/// op(a) op(b) for float32 or float64 matrices, where op transposes if asked. Leading axes
+/// broadcast.
 Tensor product(const Tensor& a, bool transpose_a, const Tensor& b, bool transpose_b);
 
 /// A kernel with a `kernel::Trilinear`, and the shapes of its three arrays.

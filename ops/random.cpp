@@ -4,10 +4,9 @@
 #include <numbers>
 #include <numeric>
 
+#include "core/elements.h"
 #include "core/parallel.h"
 #include "ops/support.h"
-#include "pullback/creation.h"
-#include "pullback/elementwise.h"
 
 namespace pullback {
 namespace {
@@ -42,6 +41,23 @@ void check_float(DType dtype) {
   if (!is_float(dtype)) throw TypeError("the dtype must be a float, but is ", dtype, ".");
 }
 
+/// The dtype's nearest number to `value`, then moved by `steps` of the dtype's numbers.
+double rounded(double value, DType dtype, int steps = 0) {
+  kernel::with_dtype(dtype, [&]<class T>(T) {
+    // Apart from the sign, the bits of a float count up with its size.
+    constexpr Bits sign = Bits{1} << (8 * sizeof(T) - 1);
+    T element = kernel::convert<T>(value);
+    Bits bits = 0;
+    memcpy(&bits, &element, sizeof element);
+    const auto size = static_cast<int64_t>(bits & ~sign);
+    const int64_t place = ((bits & sign) != 0 ? -size : size) + steps;
+    bits = place < 0 ? sign | -place : place;
+    memcpy(&element, &bits, sizeof element);
+    value = kernel::convert<double>(element);
+  });
+  return value;
+}
+
 }  // namespace
 
 Tensor Random::normal(const Shape& shape, DType dtype, Device device) {
@@ -60,10 +76,22 @@ Tensor Random::uniform(const Shape& shape, double low, double high, DType dtype,
   check_finite("high - low", high - low);
   if (low > high)
     throw ValueError("low must not exceed high, but they are ", low, " and ", high, ".");
-  const Array exact =
-      draws(shape, seed_, drawn_, [&](Bits bits) { return low + (high - low) * fraction(bits); });
-  const Tensor values(exact.astype(dtype));
-  return to(where(values < high, values, low), device);
+  if (!std::isfinite(rounded(low, dtype)) || !std::isfinite(rounded(high, dtype))) {
+    throw ValueError("[", low, ", ", high, ") does not fit ", dtype, ". Use a wider dtype.");
+  }
+  // The ends of what the dtype has in the range. No number between them can round out of it.
+  double least = low, most = high;
+  if (low < high) {
+    least = rounded(low, dtype, rounded(low, dtype) < low ? 1 : 0);
+    most = rounded(high, dtype, rounded(high, dtype) < high ? 0 : -1);
+  }
+  if (least > most) {
+    throw ValueError("", dtype, " has no number in [", low, ", ", high, "). Use a wider dtype.");
+  }
+  const Array values = draws(shape, seed_, drawn_, [&](Bits bits) {
+    return std::clamp(low + (high - low) * fraction(bits), least, most);
+  });
+  return Tensor(values.astype(dtype).to(device));
 }
 
 Tensor Random::integers(const Shape& shape, int64_t low, int64_t high, DType dtype, Device device) {

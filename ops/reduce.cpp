@@ -1,46 +1,12 @@
 #include "pullback/reduce.h"
 
-#include <cmath>
-
+#include "core/kernels/reduce.h"
 #include "ops/picks.h"
+#include "ops/reduction.h"
 #include "pullback/elementwise.h"
 
 namespace pullback {
 namespace {
-
-struct Reduced {
-  Reduced(const Tensor& x, const Axes& axis, bool keepdims) : listed(axis.of(x)) {
-    for (int i = 0; i < x.rank(); ++i) {
-      kept.push_back(listed[i] ? 1 : x.shape()[i]);
-      if (keepdims || !listed[i]) shape.push_back(kept[i]);
-      if (listed[i]) count *= x.shape()[i];
-    }
-  }
-
-  void check_has_value(const Tensor& x) const {
-    if (count > 0 || shape.elements() == 0) return;
-    throw ValueError("there is no value for an empty axis, which ", x, " has.");
-  }
-
-  std::array<bool, max_rank> listed;
-  Shape kept, shape;  // the result's shape with its axes of length 1, and as asked for
-  int64_t count = 1;  // elements per result
-};
-
-/// One pass for each run of neighbouring axes, from the last.
-Array sum_axes(Array x, const Reduced& plan) {
-  const DType dtype = is_float(x.dtype()) ? x.dtype() : DType::int64;
-  for (int last = x.shape().rank(); last > 0; --last) {
-    int first = last;
-    Shape shape = x.shape();
-    while (first > 0 && (plan.listed[first - 1] || shape[first - 1] == 1)) shape[--first] = 1;
-    if (shape == x.shape()) continue;
-    x = compute(shape, dtype, {&x}, [&](void* out) {
-      return kernel::Sum{x.dtype(), lanes_of(x.shape(), first, last), x.data(), out};
-    });
-  }
-  return x.astype(dtype).reshape(plan.shape);
-}
 
 struct Winners {
   Tensor source;  // x, with the reduced axes side by side
@@ -79,34 +45,40 @@ Tensor arg_extreme(const char* name, const Tensor& x, std::optional<int64_t> axi
   return constant(name, winners.picks.positions, {x});
 }
 
-/// x^p for x >= 0 and p > 0, with every derivative 0 at 0 instead of infinite.
-Tensor flat_at_zero(const Tensor& x, double p) {
-  const Tensor is_zero = x == 0, safe = where(is_zero, 1, x);
-  return where(is_zero, 0, p == 0.5 ? sqrt(safe) : pow(safe, p));
-}
-
-Tensor norm(const Tensor& x, const Axes& axis, bool keepdims, double ord) {
-  const auto total = [&](const Tensor& terms) { return sum(terms, axis, keepdims); };
-  if (ord == 2) return flat_at_zero(total(x * x), 0.5);
-  if (ord == 1) return total(abs(x));
-  if (ord == 0) return astype(total(x != 0), x.dtype());
-  if (std::isinf(ord)) return ord > 0 ? max(abs(x), axis, keepdims) : min(abs(x), axis, keepdims);
-  if (ord > 0) return flat_at_zero(total(flat_at_zero(abs(x), ord)), 1 / ord);
-  // One element of 0 makes a norm of negative order 0.
-  const Tensor is_zero = x == 0;
-  return where(total(is_zero) > 0, 0, pow(total(pow(abs(where(is_zero, 1, x)), ord)), 1 / ord));
-}
-
 }  // namespace
+
+// One pass for each run of neighbouring axes, from the last. The first pass divides, so that no
+// later one can overflow for want of that.
+Array sum_axes(Array x, const Reduced& plan, double divisor, bool root_of_squares) {
+  const DType dtype = is_float(x.dtype()) ? x.dtype() : DType::int64;
+  const auto pass = [&](const Shape& shape, kernel::Lanes lanes) {
+    x = compute(shape, dtype, {&x}, [&](void* out) {
+      return kernel::Sum{x.dtype(), lanes, x.data(), out, divisor, root_of_squares};
+    });
+    divisor = 1;
+  };
+  if (plan.count == 1 && (divisor != 1 || root_of_squares)) pass(x.shape(), {1, 1, x.size()});
+  for (int last = x.shape().rank(); last > 0; --last) {
+    int first = last;
+    Shape shape = x.shape();
+    while (first > 0 && (plan.listed[first - 1] || shape[first - 1] == 1)) shape[--first] = 1;
+    if (shape != x.shape()) pass(shape, lanes_of(x.shape(), first, last));
+  }
+  return x.astype(dtype).reshape(plan.shape);
+}
+
+Tensor divided_sum(const char* name, const Tensor& x, const Reduced& plan, double divisor) {
+  return record(name, sum_axes(x.array(), plan, divisor), {x},
+                [kept = plan.kept, before = x.shape(), divisor](const Tensor& g, Needed) {
+                  const Tensor share = divisor == 1 ? g : g / divisor;
+                  return Gradients{broadcast_to(reshape(share, kept), before)};
+                });
+}
 
 Tensor sum(const Tensor& x, const Axes& axis, bool keepdims) {
   const Call call("sum");
   if (is_half(x.dtype())) return astype(sum(astype(x, DType::float32), axis, keepdims), x.dtype());
-  const Reduced plan(x, axis, keepdims);
-  return record("sum", sum_axes(x.array(), plan), {x},
-                [kept = plan.kept, before = x.shape()](const Tensor& g, Needed) {
-                  return Gradients{broadcast_to(reshape(g, kept), before)};
-                });
+  return divided_sum("sum", x, Reduced(x, axis, keepdims), 1);
 }
 
 Tensor sum_to(const Tensor& x, const Shape& shape) {
@@ -127,30 +99,7 @@ Tensor mean(const Tensor& x, const Axes& axis, bool keepdims) {
   const Reduced plan(x, axis, keepdims);
   plan.check_has_value(x);
   const Precision precision = Precision::real(x);
-  return precision.out(sum(precision.in(x), axis, keepdims) / plan.count);
-}
-
-Tensor stddev(const Tensor& x, const Axes& axis, bool keepdims, double correction) {
-  const Call call("std");
-  const Reduced plan(x, axis, keepdims);
-  plan.check_has_value(x);
-  const double freedom = static_cast<double>(plan.count) - correction;
-  if (!(freedom > 0) && plan.shape.elements() > 0) {
-    throw ValueError("correction must be less than the ", plan.count,
-                     " elements that are reduced, but is ", correction, ".");
-  }
-  const Precision precision = Precision::real(x);
-  const Tensor wide = precision.in(x), rough = wide - mean(wide.detach(), axis, true);
-  // The second mean takes out the first one's rounding, so equal elements give exactly 0.
-  const Tensor deviations = rough - mean(rough, axis, true);
-  return precision.out(norm(deviations, axis, keepdims, 2) / std::sqrt(freedom));
-}
-
-Tensor vector_norm(const Tensor& x, const Axes& axis, bool keepdims, double ord) {
-  const Call call("vector_norm");
-  if (std::isnan(ord)) throw ValueError("ord must be a number, but is NaN.");
-  const Precision precision = Precision::real(x);
-  return precision.out(norm(precision.in(x), axis, keepdims, ord));
+  return precision.out(divided_sum("mean", precision.in(x), plan, static_cast<double>(plan.count)));
 }
 
 Tensor max(const Tensor& x, const Axes& axis, bool keepdims) {

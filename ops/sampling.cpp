@@ -1,9 +1,8 @@
 #include "pullback/sampling.h"
 
+#include "core/kernels/sampling.h"
 #include "ops/support.h"
-#include "pullback/creation.h"
 #include "pullback/elementwise.h"
-#include "pullback/grids.h"
 #include "pullback/movement.h"
 
 namespace pullback {
@@ -218,33 +217,6 @@ Tensor grid_sample(const Tensor& input, const Tensor& grid, const GridSampleOpti
   const Frame frame = options.align_corners ? Frame::centres : Frame::edges;
   return run("grid_sample", {input.shape(), grid.shape(), false, filter, outside, frame}, input,
              grid);
-}
-
-Tensor interpolate(const Tensor& input, const Shape& size, const InterpolateOptions& options) {
-  const Call call("interpolate");
-  check_image("input", input, DataFormat::channels_first);
-  const int rank = input.rank() - 2;
-  if (size.rank() != rank) {
-    throw ValueError("size must be ", rank == 2 ? "(H, W)" : "(D, H, W)", " for input ", input,
-                     ", but is ", size, ".");
-  }
-  if (options.mode == Mode::nearest) {
-    throw ValueError("mode must be bilinear or bicubic. For the nearest pixel, use grid_sample.");
-  }
-  const Shape leading = input.shape().part(0, 2), planes{1, leading.elements()};
-  const Precision precision({input});
-
-  // The identity, but an aligned axis of one pixel reads the first pixel and not the middle.
-  std::vector<double> theta(static_cast<size_t>(rank) * (rank + 1));
-  for (int axis = 0; axis < rank; ++axis) {
-    theta[axis * (rank + 1) + axis] = 1;
-    theta[axis * (rank + 1) + rank] = options.align_corners && size[-1 - axis] == 1 ? -1 : 0;
-  }
-  const Tensor grid = affine_grid(precision.in(tensor(theta, {1, rank, rank + 1}, input.device())),
-                                  planes + size, options.align_corners);
-  const Tensor out = grid_sample(reshape(input, planes + input.shape().part(2, input.rank())), grid,
-                                 {options.mode, Padding::border, options.align_corners});
-  return reshape(out, leading + size);
 }
 
 }  // namespace pullback

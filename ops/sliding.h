@@ -1,6 +1,7 @@
 // Sliding windows, as convolution, pooling, correlation and LRN share them.
 #pragma once
 
+#include "core/kernels/windows.h"
 #include "ops/support.h"
 #include "pullback/windows.h"
 

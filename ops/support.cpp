@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "core/foreign.h"
+#include "core/kernels/indexing.h"
 #include "pullback/elementwise.h"
 
 namespace pullback {
@@ -37,16 +39,17 @@ void check_shape(const char* name, const Tensor& x, const Shape& form, std::stri
                    ", but is ", x, ".");
 }
 
-void check_indices(const char* name, const Tensor& indices, int64_t low, int64_t high) {
+Array checked_indices(const char* name, const Tensor& indices, int64_t low, int64_t high) {
   if (!is_integer(indices.dtype())) {
     throw TypeError(name, " must be int32 or int64, but is ", indices, ". Convert it with astype.");
   }
+  Array own = unshared(indices.array());
   int64_t offset = -1;
   if (indices.size() > 0) {
-    launch(indices.device(), kernel::FindOutside{indices.dtype(), indices.size(), low, high,
-                                                 indices.array().data(), &offset});
+    launch(indices.device(),
+           kernel::FindOutside{indices.dtype(), indices.size(), low, high, own.data(), &offset});
   }
-  if (offset < 0) return;
+  if (offset < 0) return own;
   const int64_t value = indices.to_vector<int64_t>()[offset];
   Shape position = indices.shape();
   for (int axis = position.rank() - 1; axis >= 0; --axis) {

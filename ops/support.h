@@ -4,6 +4,7 @@
 #include <initializer_list>
 
 #include "core/backend.h"
+#include "core/kernels/views.h"
 #include "pullback/tape.h"
 
 namespace pullback {
@@ -21,8 +22,9 @@ void check_finite(const char* name, double value);
 /// `x` must match `form`, which lists a length for each axis or -1 for any. `words` spells it out.
 void check_shape(const char* name, const Tensor& x, const Shape& form, std::string_view words);
 
-/// Checks that `indices` are integers from `low` to `high`. It waits for their device.
-void check_indices(const char* name, const Tensor& indices, int64_t low, int64_t high);
+/// Checks that `indices` are integers from `low` to `high`, and gives them in memory that nobody
+/// else can change. It waits for their device.
+Array checked_indices(const char* name, const Tensor& indices, int64_t low, int64_t high);
 
 /// The device of all the tensors but those that are `none`.
 Device common_device(Tensors xs);

@@ -1,5 +1,6 @@
 // Elementwise ops of one tensor.
 #include "core/elements.h"
+#include "core/kernels/elementwise.h"
 #include "core/loop.h"
 #include "ops/support.h"
 #include "pullback/elementwise.h"

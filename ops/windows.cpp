@@ -1,11 +1,14 @@
 #include "pullback/windows.h"
 
 #include "core/elements.h"
+#include "core/kernels/conv.h"
+#include "core/kernels/windows.h"
 #include "ops/picks.h"
 #include "ops/products.h"
 #include "ops/sliding.h"
 #include "pullback/elementwise.h"
 #include "pullback/movement.h"
+#include "pullback/reduce.h"
 
 namespace pullback {
 namespace {
@@ -40,6 +43,13 @@ Windows pooling_windows(const Images& images, Pair kernel_size, std::optional<Pa
                      padding, ".");
   }
   return windows;
+}
+
+/// Whether there is one window, which is the whole plane. Pooling is then a plain reduction, whose
+/// kernels share a plane among threads.
+bool is_global(const Windows& windows) {
+  const auto covers = [](const kernel::Window& w) { return w.taps == w.in && w.padding == 0; };
+  return covers(windows.y) && covers(windows.x);
 }
 
 }  // namespace
@@ -145,6 +155,7 @@ Tensor max_pool2d(const Tensor& input, Pair kernel_size, const MaxPoolOptions& o
       pooling_windows(images, kernel_size, options.stride, options.padding, options.dilation);
   const kernel::Window &y = windows.y, &x = windows.x;
   check_option("the pixels of one image", y.in * x.in, 0);
+  if (is_global(windows)) return max(input, {-2, -1}, true);
   const Shape shape = images.with(images.channels(), {y.out, x.out});
   Array winner = Array::empty(shape, DType::int32, input.device());
   for (const kernel::Window& w : {y, x}) {
@@ -166,7 +177,8 @@ Tensor max_pool2d(const Tensor& input, Pair kernel_size, const MaxPoolOptions& o
                              static_cast<int32_t*>(winner.mutable_data())};
   });
 
-  const Picks picks(images.shape, shape, {planes, y.in * x.in, 1}, y.out * x.out, winner);
+  Picks picks(images.shape, shape, {planes, y.in * x.in, 1}, y.out * x.out, winner);
+  picks.most_repeats = std::min(y.taps * x.taps, picks.most_repeats);
   return precision.out(record_gather("max_pool2d", std::move(out), wide, picks));
 }
 
@@ -175,6 +187,7 @@ Tensor avg_pool2d(const Tensor& input, Pair kernel_size, const AvgPoolOptions& o
   const Precision precision({input});
   const Images images(input);
   const Windows windows = pooling_windows(images, kernel_size, options.stride, options.padding, 1);
+  if (is_global(windows)) return mean(input, {-2, -1}, true);
 
   const kernel::BoxSum box{.outer = images.batch() * images.channels(),
                            .inner = 1,

@@ -3,17 +3,21 @@
 #include <unordered_map>
 
 #include "autograd/view/view.h"
+#include "core/fork.h"
 
 namespace pullback {
 namespace {
 
 using Key = std::pair<const void*, const void*>;
 
+std::mutex mutex;
+[[maybe_unused]] const int fork_handlers = hold_across_fork<mutex>();
+
 /// Names are kept beside the tape, so that steps without one pay nothing for them.
 class Names {
  public:
   void set(const Key& key, std::weak_ptr<const void> owner, std::string name) {
-    const std::lock_guard lock(mutex_);
+    const std::lock_guard lock(mutex);
     if (entries_.size() >= prune_at_) {
       std::erase_if(entries_, [](const auto& entry) { return entry.second.first.expired(); });
       prune_at_ = 2 * entries_.size() + 64;
@@ -21,13 +25,12 @@ class Names {
     entries_[key] = {std::move(owner), std::move(name)};
   }
   std::string get(const Key& key) {
-    const std::lock_guard lock(mutex_);
+    const std::lock_guard lock(mutex);
     const auto found = entries_.find(key);
     return found == entries_.end() || found->second.first.expired() ? "" : found->second.second;
   }
 
  private:
-  std::mutex mutex_;
   std::map<Key, std::pair<std::weak_ptr<const void>, std::string>> entries_;
   size_t prune_at_ = 0;
 } names;

@@ -1,6 +1,7 @@
 // Affine grids. A row of the grid is one fixed row plus a constant per coordinate.
 #include "backends/cpu/vector.h"
-#include "core/taps.h"
+#include "core/kernels/grids.h"
+#include "core/kernels/reduce.h"
 
 namespace pullback::cpu {
 namespace {
@@ -73,7 +74,7 @@ class Grid {
       }
       std::copy_n(totals, entries, partial + part * entries);
     });
-    run(Sum{dtype_of<T>, {k_.batch, parts_, entries}, partial, k_.out});
+    launch(Device(), Sum{dtype_of<T>, {k_.batch, parts_, entries}, partial, k_.out});
   }
 
  private:

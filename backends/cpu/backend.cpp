@@ -5,8 +5,12 @@
 #include <cstdlib>
 
 #include "backends/cpu/cpu.h"
+#include "core/kernels.h"
 
 namespace pullback::cpu {
+
+PULLBACK_KERNELS(PULLBACK_DECLARE_RUN)
+
 namespace {
 
 void* allocate(int, int64_t bytes) {
@@ -27,6 +31,9 @@ void copy(int, void* to, const void* from, int64_t bytes) {
   });
 }
 
+#define PULLBACK_LIST_RUN(Kernel) .run_##Kernel = run,
+const KernelTable kernels{PULLBACK_KERNELS(PULLBACK_LIST_RUN)};
+
 const Backend table{.device_count = [] { return 1; },
                     .device_name = [](int) { return std::string(PULLBACK_CPU_SET); },
                     .activate = [](int) {},
@@ -37,7 +44,7 @@ const Backend table{.device_count = [] { return 1; },
                     .upload = copy,
                     .download = copy,
                     .hand_over = [](int, std::intptr_t) {},
-                    PULLBACK_KERNELS(PULLBACK_LIST_RUN)};
+                    .kernels = &kernels};
 
 }  // namespace
 }  // namespace pullback::cpu

@@ -1,5 +1,7 @@
 // Convolution, as products with a band of the image unfolded into one column per output pixel.
+#include "core/kernels/conv.h"
 #include "backends/cpu/combine.h"
+#include "core/kernels/reduce.h"
 
 namespace pullback::cpu {
 namespace {
@@ -106,7 +108,7 @@ class Convolution {
                                   partial + group * size);
                     }
                   });
-    run(Sum{dtype_of<T>, {1, groups, size}, partial, out()});
+    launch(Device(), Sum{dtype_of<T>, {1, groups, size}, partial, out()});
   }
 
  private:

@@ -1,6 +1,7 @@
 // Kernels that move or convert elements.
 #include "backends/cpu/rows.h"
 #include "backends/cpu/vector.h"
+#include "core/kernels/movement.h"
 
 namespace pullback::cpu {
 namespace {

@@ -2,7 +2,9 @@
 //
 // Those passes take a volume of whole planes, one per shift. Where that needs scratch memory, the
 // shifts are taken a few at a time, so that it stays smaller than the op's own arrays.
+#include "core/kernels/correlation.h"
 #include "backends/cpu/correlation_pixels.h"
+#include "core/kernels/windows.h"
 
 namespace pullback::cpu {
 namespace {
@@ -67,7 +69,8 @@ void correlate(const Correlate& k, int64_t item, int ways) {
       T* sums = k.channels_last ? planar : array(2) + first * plane;
       T* volume = k.has_windows() ? pixelwise : sums;
       const auto box_sum = [&](const T* in, T* out) {
-        run(BoxSum{k.arrays.dtype, count, 1, k.window_y, k.window_x, 1, missing != 2, in, out});
+        launch(Device(),
+               BoxSum{k.arrays.dtype, count, 1, k.window_y, k.window_x, 1, missing != 2, in, out});
       };
 
       if (missing == 2) {

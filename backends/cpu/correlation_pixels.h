@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "backends/cpu/vector.h"
+#include "core/kernels/correlation.h"
 
 namespace pullback::cpu::correlation {
 

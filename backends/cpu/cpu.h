@@ -12,8 +12,6 @@ namespace pullback::cpu {
 
 using namespace kernel;
 
-PULLBACK_KERNELS(PULLBACK_DECLARE_RUN)
-
 template <class T>
 const T* as(const void* data) {
   return static_cast<const T*>(data);

@@ -1,3 +1,4 @@
+#include "core/kernels/elementwise.h"
 #include "backends/cpu/rows.h"
 #include "backends/cpu/vector_math.h"
 

@@ -1,6 +1,7 @@
 // The sums of neighbours' features times their offsets that flex convolution multiplies by its
 // weights, and their gradients.
 #include "backends/cpu/vector.h"
+#include "core/kernels/point_cloud.h"
 
 namespace pullback::cpu {
 namespace {

@@ -1,4 +1,5 @@
 // Kernels that read or write at positions held in an array.
+#include "core/kernels/indexing.h"
 #include "backends/cpu/cpu.h"
 
 namespace pullback::cpu {
@@ -32,6 +33,66 @@ void each_pick(const Lanes& lanes, const Positions& positions, int64_t outer, Ra
   }
 }
 
+/// Up to this many terms, a float32 sum is off by at most a part in 10^5. Past 2^24 it would stop
+/// growing altogether.
+constexpr int64_t most_float32_terms = 256;
+
+/// Whether most of the result stays 0, so that only the sums that are picked are worth touching.
+bool is_sparse(const ScatterAdd& k) { return 2 * k.positions.count < k.lanes.length; }
+
+/// Adds to some columns of one outer index in float64, and rounds once.
+template <class Index>
+void scatter_in_float64(const ScatterAdd& k, int64_t outer, Range columns) {
+  const int64_t length = k.lanes.length, inner = k.lanes.inner, count = k.positions.count;
+  const Scratch<double> scratch(length * columns.size());
+  double* sums = scratch;
+  const float* in = as<float>(k.in) + outer * count * inner + columns.begin;
+  float* out = as<float>(k.out) + outer * length * inner + columns.begin;
+  const Positions& p = k.positions;
+  const Index* list = as<Index>(p.data) + outer * p.outer_stride + columns.begin * p.inner_stride;
+  const auto each_term = [=, width = columns.size()](const auto& body) {
+    const auto place = [=](int64_t position) {
+      return position < 0 ? position + length : position;
+    };
+    if (inner == 1 && p.stride == 1) {
+      constexpr int64_t line = 16, ahead = 256;  // elements, which are fetched while these add
+      for (int64_t first = 0; first < count; first += line) {
+        __builtin_prefetch(list + first + ahead);
+        __builtin_prefetch(in + first + ahead);
+        __builtin_prefetch(out + first, 0, 2);
+        for (int64_t j = first; j < std::min(first + line, count); ++j) {
+          const int64_t row = place(list[j]);
+          body(sums[row], out[row], in[j]);
+        }
+      }
+      return;
+    }
+    for (int64_t j = 0; j < count; ++j) {
+      const int64_t shared = place(list[j * p.stride]);
+      for (int64_t i = 0; p.inner_stride == 0 && i < width; ++i) {
+        body(sums[shared * width + i], out[shared * inner + i], in[j * inner + i]);
+      }
+      for (int64_t i = 0; p.inner_stride != 0 && i < width; ++i) {
+        const int64_t row = place(list[j * p.stride + i * p.inner_stride]);
+        body(sums[row * width + i], out[row * inner + i], in[j * inner + i]);
+      }
+    }
+  };
+  const auto add = [](double& sum, float&, float term) { sum += term; };
+  if (is_sparse(k)) {
+    each_term([](double& sum, float&, float) { sum = 0; });
+    each_term(add);
+    each_term([](double& sum, float& result, float) { result = static_cast<float>(sum); });
+    return;
+  }
+  std::fill_n(sums, length * columns.size(), 0.0);
+  each_term(add);
+  if (columns.size() == inner) return void(std::copy_n(sums, length * inner, out));
+  for (int64_t row = 0; row < length; ++row) {
+    std::copy_n(sums + row * columns.size(), columns.size(), out + row * inner);
+  }
+}
+
 }  // namespace
 
 void run(const Gather& k) {
@@ -57,10 +118,20 @@ void run(const Gather& k) {
 void run(const ScatterAdd& k) {
   const int64_t length = k.lanes.length, inner = k.lanes.inner, count = k.positions.count;
   const double nanoseconds = inner * (count + 0.1 * length);
+  const bool widens = k.dtype == DType::float32 && k.most_terms > most_float32_terms;
   with_float(k.dtype, [&]<class T>(T) {
     with_index(k.positions.dtype, [&]<class Index>(Index) {
       each_item(k.lanes.outer, nanoseconds, [&](int64_t outer, int ways) {
-        parallel_zero(as<T>(k.out) + outer * length * inner, length * inner);
+        if (!widens || is_sparse(k)) {
+          parallel_zero(as<T>(k.out) + outer * length * inner, length * inner);
+        }
+        if (widens) {
+          constexpr int64_t strip = 32;  // columns at a time, which bounds the float64 memory
+          const int64_t strips = ceil_div(inner, strip);
+          return parallel_each(strips, nanoseconds / static_cast<double>(strips), [&](int64_t i) {
+            scatter_in_float64<Index>(k, outer, {i * strip, std::min((i + 1) * strip, inner)});
+          });
+        }
         const int64_t parts = std::clamp<int64_t>(inner / 32, 1, ways);
         parallel_each(parts, nanoseconds, [&](int64_t i) {
           each_pick<Index>(k.lanes, k.positions, outer, {0, count}, share(inner, parts, i),

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "backends/cpu/cpu.h"
+#include "core/kernels/point_cloud.h"
 
 namespace pullback::cpu {
 namespace {

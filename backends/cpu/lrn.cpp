@@ -1,4 +1,5 @@
 // Local response normalisation. A window is a few shifted loads from zero-padded scratch rows.
+#include "core/kernels/lrn.h"
 #include "backends/cpu/vector_math.h"
 
 namespace pullback::cpu {

@@ -120,6 +120,20 @@ PULLBACK_INLINE V shuffle(V a, V b, Pick) {
   (std::make_integer_sequence<int, lanes<Lane<V>>>());
 }
 
+/// Word i is word `words[i]` of v, where a word is 4 bytes.
+template <class V>
+PULLBACK_INLINE V permute(V v, Vec<int32_t> words) {
+#if defined(__AVX512F__)
+  return bits_as<V>(
+      _mm512_maskz_permutexvar_epi32(0xffff, bits_as<__m512i>(words), bits_as<__m512i>(v)));
+#elif defined(__AVX2__)
+  return bits_as<V>(_mm256_permutevar8x32_ps(bits_as<__m256>(v), bits_as<__m256i>(words)));
+#else
+  const auto from = bits_as<Vec<int32_t>>(v);
+  return bits_as<V>(Vec<int32_t>{from[words[0]], from[words[1]], from[words[2]], from[words[3]]});
+#endif
+}
+
 /// A vector out of its 16-byte pieces, of which number i is `piece(i)`.
 template <class T, int Pieces = vector_bytes / 16, class Piece>
 PULLBACK_INLINE auto join(const Piece& piece, int first = 0) {

@@ -2,6 +2,7 @@
 #include <vector>
 
 #include "backends/cpu/vector.h"
+#include "core/kernels/windows.h"
 
 namespace pullback::cpu {
 namespace {
@@ -66,7 +67,55 @@ class BoxRow {
   Scratch<T> line_, spare_;
 };
 
+/// The same, one window at a time and in float64. It suits windows that lie far apart, where BoxRow
+/// would work out many sums that nobody wants, and those so long that a float32 sum would drift.
 template <class T>
+class SeparateWindows {
+ public:
+  static bool suit(const BoxSum& k) {
+    constexpr int64_t far_apart = 8, very_long = 1024;
+    const bool wastes_sums = k.x.stride >= far_apart && k.x.taps >= far_apart;
+    return wastes_sums || std::max(k.y.taps, k.x.taps) > very_long;
+  }
+
+  explicit SeparateWindows(const BoxSum& k)
+      : k_(k), pixels_(k.x.in * k.inner), windows_(k.x.out * k.inner) {}
+
+  void operator()(const std::vector<const T*>& rows, T* out) const {
+    const Window x = k_.x;
+    const int64_t inner = k_.inner, step = x.dilation * inner;
+    double *pixels = pixels_, *windows = windows_;
+    std::fill_n(pixels, x.in * inner, 0);
+    std::fill_n(windows, x.out * inner, 0);
+    double* from = k_.transposed ? windows : pixels;
+    for (const T* row : rows) {
+      std::transform(row, row + (k_.transposed ? x.out : x.in) * inner, from, from, std::plus());
+    }
+    for (int64_t j = 0; j < x.out; ++j) {
+      const int64_t left = j * x.stride - x.padding;
+      const Range taps = inside(left, x.dilation, x.taps, x.in);
+      for (int64_t i = 0; i < inner; ++i) {
+        double sum = windows[j * inner + i];
+        const int64_t first = left * inner + i;
+        if (k_.transposed) {
+          for (int64_t t = taps.begin; t < taps.end; ++t) pixels[first + t * step] += sum;
+        } else {
+          for (int64_t t = taps.begin; t < taps.end; ++t) sum += pixels[first + t * step];
+          windows[j * inner + i] = sum;
+        }
+      }
+    }
+    const double* sums = k_.transposed ? pixels : windows;
+    std::transform(sums, sums + (k_.transposed ? x.in : x.out) * inner, out,
+                   [scale = k_.scale](double sum) { return static_cast<T>(scale * sum); });
+  }
+
+ private:
+  const BoxSum& k_;
+  Scratch<double> pixels_, windows_;
+};
+
+template <class T, class AddWindows>
 void box_sum(const BoxSum& k) {
   const Window& y = k.y;
   const int64_t rows_in = k.transposed ? y.out : y.in, rows_out = k.transposed ? y.in : y.out;
@@ -75,7 +124,7 @@ void box_sum(const BoxSum& k) {
   const auto taps = static_cast<double>(std::min(y.taps, y.in) + std::min(k.x.taps, k.x.in));
   const double nanoseconds = 30 + 0.08 * taps * static_cast<double>(k.x.in * k.inner);
   parallel_for(k.outer * rows_out, nanoseconds, [&](int64_t begin, int64_t end) {
-    const BoxRow<T> add_windows(k);
+    const AddWindows add_windows(k);
     std::vector<const T*> rows;
     for (int64_t row = begin; row < end; ++row) {
       const T* plane = as<T>(k.in) + row / rows_out * rows_in * width_in;
@@ -136,7 +185,9 @@ void window_max(const WindowMax& k, int64_t first_plane, T* packed, T* best, int
 }  // namespace
 
 void run(const BoxSum& k) {
-  with_float(k.dtype, [&]<class T>(T) { box_sum<T>(k); });
+  with_float(k.dtype, [&]<class T>(T) {
+    SeparateWindows<T>::suit(k) ? box_sum<T, SeparateWindows<T>>(k) : box_sum<T, BoxRow<T>>(k);
+  });
 }
 
 void run(const WindowMax& k) {

@@ -1,5 +1,7 @@
 // Convolution and its gradients, as cuBLAS products with the windows unfolded into columns.
 #include "backends/cuda/windows.cuh"
+#include "core/kernels/conv.h"
+#include "core/kernels/movement.h"
 
 namespace pullback::cuda {
 namespace {
@@ -91,7 +93,7 @@ void run_piece(const Conv& k, int64_t first_image, int64_t images, int64_t first
   Scratch<T> result(outs * all);
   const Loop<2> join{
       3, outs * all, {outs, images, positions}, {{plane, outs * plane, 1}, {all, positions, 1}}};
-  run(Copy{sizeof(T), join, as<T>(arrays.in[2]) + in_result, result.data()});
+  launch(current_device(), Copy{sizeof(T), join, as<T>(arrays.in[2]) + in_result, result.data()});
   multiply({arrays.dtype, 1, outs, taps, all, Matrices{result.data(), all},
             Matrices{columns.data(), all, 0, true}, arrays.out, taps, outs * taps,
             first_image > 0 || first_row > 0});

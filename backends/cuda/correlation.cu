@@ -1,5 +1,7 @@
 // The correlation volume, and the change of layout around all three correlation kernels.
 #include "backends/cuda/correlation.cuh"
+#include "core/kernels/correlation.h"
+#include "core/kernels/windows.h"
 
 #include <numeric>
 #include <utility>
@@ -207,9 +209,9 @@ void run_windowed(Correlate k) {
   const int64_t shifts = k.y.count * k.x.count;
   Scratch<T> pixelwise(k.batch * shifts * k.y.positions * k.x.positions);
   const auto box_sum = [&](const void* in, void* out) {
-    run(BoxSum{k.arrays.dtype, k.channels_last ? k.batch : k.batch * shifts,
-               k.channels_last ? shifts : 1, k.window_y, k.window_x, 1, k.arrays.missing != 2, in,
-               out});
+    launch(current_device(), BoxSum{k.arrays.dtype, k.channels_last ? k.batch : k.batch * shifts,
+                                    k.channels_last ? shifts : 1, k.window_y, k.window_x, 1,
+                                    k.arrays.missing != 2, in, out});
   };
   if (k.arrays.missing == 2) {
     void* out = std::exchange(k.arrays.out, pixelwise.data());

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "backends/cuda/grid.cuh"
+#include "core/kernels/correlation.h"
 
 namespace pullback::cuda {
 

@@ -1,6 +1,7 @@
 // Both gradients of a correlation, as one gather: each pixel adds up the other image's pixels that
 // it was paired with, weighted by the volume.
 #include "backends/cuda/correlation.cuh"
+#include "core/kernels/correlation.h"
 
 namespace pullback::cuda {
 namespace {

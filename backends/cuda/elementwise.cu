@@ -1,5 +1,7 @@
 // Kernels that compute each element from those at the same place.
 #include "backends/cuda/strided.cuh"
+#include "core/kernels/elementwise.h"
+#include "core/kernels/movement.h"
 
 namespace pullback::cuda {
 namespace {

@@ -1,6 +1,6 @@
 // The affine grid and its transpose, both in float64.
 #include "backends/cuda/reduce.cuh"
-#include "core/taps.h"
+#include "core/kernels/grids.h"
 
 namespace pullback::cuda {
 namespace {

@@ -1,5 +1,7 @@
 // Exact nearest neighbours by brute force: a thread per point, against tiles of the others.
 #include "backends/cuda/grid.cuh"
+#include "core/kernels/movement.h"
+#include "core/kernels/point_cloud.h"
 
 namespace pullback::cuda {
 namespace {
@@ -95,7 +97,9 @@ void run(const Knn& k) {
   const int64_t coordinates = queries.size * k.dims, results = queries.size * k.k;
   const bool narrow = k.dtype == DType::float32;
   Scratch<double> widened(narrow ? coordinates : 0), squares(results);
-  if (narrow) run(Cast{k.dtype, DType::float64, coordinates, k.position, widened.data()});
+  if (narrow)
+    launch(current_device(),
+           Cast{k.dtype, DType::float64, coordinates, k.position, widened.data()});
 
   start(search, threads_for(queries.size), k, queries,
         narrow ? widened.data() : as<double>(k.position), squares.data());

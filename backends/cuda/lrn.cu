@@ -1,6 +1,7 @@
 // Local response normalisation. Every window is summed afresh, so a huge element spoils only its
 // own.
 #include "backends/cuda/grid.cuh"
+#include "core/kernels/lrn.h"
 
 namespace pullback::cuda {
 namespace {

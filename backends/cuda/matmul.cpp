@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "backends/cuda/runtime.h"
+#include "core/kernels/matmul.h"
 
 namespace pullback::cuda {
 namespace {

@@ -1,5 +1,6 @@
 // Kernels that move elements without looking at them.
 #include "backends/cuda/strided.cuh"
+#include "core/kernels/movement.h"
 #include "core/loop.h"
 
 namespace pullback::cuda {

@@ -1,5 +1,7 @@
 // Maxima and moments over each point's neighbours.
 #include "backends/cuda/scatter.cuh"
+#include "core/kernels/elementwise.h"
+#include "core/kernels/point_cloud.h"
 
 namespace pullback::cuda {
 namespace {

@@ -1,5 +1,8 @@
 // Sums, extremes and searches.
 #include "backends/cuda/reduce.cuh"
+#include "core/kernels/elementwise.h"
+#include "core/kernels/indexing.h"
+#include "core/kernels/reduce.h"
 
 namespace pullback::cuda {
 namespace {
@@ -16,9 +19,14 @@ struct SumJob {
   __device__ State identity() const { return 0; }
   __device__ State operator()(State a, State b) const { return op::add{}(a, b); }
   __device__ State load(int64_t o, int64_t j, int64_t i) const {
-    return as<T>(k.in)[(o * k.lanes.length + j) * k.lanes.inner + i];
+    const State element = as<T>(k.in)[(o * k.lanes.length + j) * k.lanes.inner + i];
+    return k.root_of_squares ? element * element : element;
   }
   __device__ void store(int64_t result, State sum) const {
+    if constexpr (is_real<T>) {
+      if (k.root_of_squares) sum = std::sqrt(sum);
+      if (k.divisor != 1) sum /= k.divisor;
+    }
     as<Result>(k.out)[result] = static_cast<Result>(sum);
   }
 };

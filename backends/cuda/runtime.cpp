@@ -7,7 +7,12 @@
 #include <mutex>
 #include <vector>
 
+#include "core/kernels.h"
+
 namespace pullback::cuda {
+
+PULLBACK_KERNELS(PULLBACK_DECLARE_RUN)
+
 namespace {
 
 /// Pinned buffers, used in turn. A copy straight from the caller's memory would either wait for the
@@ -196,6 +201,7 @@ void clear(void* data, int64_t bytes) {
 const pullback::Backend* pullback_backend() {
   using namespace pullback::cuda;
 #define PULLBACK_LIST_ON_DEVICE(Kernel) .run_##Kernel = run_on_active_device<Kernel>,
+  static const pullback::KernelTable kernels{PULLBACK_KERNELS(PULLBACK_LIST_ON_DEVICE)};
   static const pullback::Backend table{
       .device_count = [] { return static_cast<int>(states().size()); },
       .device_name = [](int device) { return states()[device].name; },
@@ -207,7 +213,7 @@ const pullback::Backend* pullback_backend() {
       .upload = upload,
       .download = download,
       .hand_over = hand_over,
-      PULLBACK_KERNELS(PULLBACK_LIST_ON_DEVICE)};
+      .kernels = &kernels};
 #undef PULLBACK_LIST_ON_DEVICE
   return &table;
 }

@@ -11,8 +11,6 @@ namespace pullback::cuda {
 
 using namespace kernel;
 
-PULLBACK_KERNELS(PULLBACK_DECLARE_RUN)
-
 /// Throws a MemoryError or a RuntimeError unless `status` is success. `what` names the call.
 void check(cudaError_t status, const char* what);
 
@@ -23,6 +21,7 @@ struct Gpu {
 
 /// The GPU that the running kernel was launched for.
 const Gpu& current_gpu();
+inline Device current_device() { return Device::cuda(current_gpu().index); }
 
 /// Waits for the work queued so far, and copies.
 void read_back(void* to_host, const void* from, int64_t bytes);
@@ -34,7 +33,7 @@ template <class T>
 class Scratch {
  public:
   explicit Scratch(int64_t count) {
-    const Device device = Device::cuda(current_gpu().index);
+    const Device device = current_device();
     if constexpr (Element<T>) {
       array_ = Array::empty({count}, dtype_of<T>, device);
     } else {

@@ -1,5 +1,6 @@
 // Sampling, its transpose, and its slope by the coordinates.
 #include "backends/cuda/scatter.cuh"
+#include "core/kernels/elementwise.h"
 #include "core/taps.h"
 
 namespace pullback::cuda {

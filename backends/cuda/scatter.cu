@@ -1,5 +1,6 @@
 // The passes of a scatter, and gather with its transpose.
 #include "backends/cuda/scatter.cuh"
+#include "core/kernels/indexing.h"
 
 namespace pullback::cuda {
 namespace {

@@ -8,6 +8,7 @@
 #include <functional>
 
 #include "backends/cuda/grid.cuh"
+#include "core/kernels/elementwise.h"
 
 namespace pullback::cuda {
 

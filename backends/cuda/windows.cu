@@ -1,5 +1,6 @@
 // Sums and maxima over sliding windows. Each thread gathers one element, so nothing is scattered.
 #include "backends/cuda/windows.cuh"
+#include "core/kernels/windows.h"
 
 namespace pullback::cuda {
 namespace {
@@ -57,6 +58,20 @@ __global__ void window_max(WindowMax k, Box<3> outputs) {
 }  // namespace
 
 void run(const BoxSum& k) {
+  // One thread would take too long over a larger window, so that is summed one axis at a time.
+  constexpr int64_t largest_window = 256;
+  if (k.y.taps > 1 && k.x.taps > 1 && k.y.taps * k.x.taps > largest_window) {
+    const auto unchanged = [](int64_t length) { return Window{length, length, 1, 1, 0, 1}; };
+    BoxSum down = k, across = k;
+    down.x = unchanged(k.x.in);
+    across.y = unchanged(k.y.out);
+    across.scale = 1;
+    Array between = Array::empty({k.outer, k.y.out, k.x.in, k.inner}, k.dtype, current_device());
+    BoxSum &first = k.transposed ? across : down, &second = k.transposed ? down : across;
+    second.in = first.out = between.mutable_data();
+    run(first);
+    return run(second);
+  }
   const Box<4> results(k.outer, k.transposed ? k.y.in : k.y.out, k.transposed ? k.x.in : k.x.out,
                        k.inner);
   with_float(k.dtype, [&]<class T>(T) {

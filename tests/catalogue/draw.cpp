@@ -55,6 +55,11 @@ int64_t Draw::axis(int position, int rank) {
 
 Shape Draw::shape(const Shape& most, int64_t cost) {
   Shape shape;
+  if (!given_shapes.empty()) {
+    shape = given_shapes.front();
+    given_shapes.pop_front();
+    return shape;
+  }
   for (const int64_t limit : most) {
     const int64_t top = by_size(std::min<int64_t>(limit, 4), limit);
     // Besides any length: a few, a whole number of vectors, and one more or less than that.

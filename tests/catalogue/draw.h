@@ -1,6 +1,7 @@
 // Seeded shapes, options and values for one sample call of an op.
 #pragma once
 
+#include <deque>
 #include <string>
 
 #include "pullback/windows.h"
@@ -18,6 +19,8 @@ class Draw {
 
   /// The length with this number, counted over all calls of `shape`, is 0.
   int zero_length = -1;
+  /// What the next calls of `shape` give, in place of drawn ones.
+  std::deque<Shape> given_shapes;
   /// Replaces each integer or float option, for tests that pass wrong ones.
   std::function<int64_t(int64_t)> spoil_integer;
   std::function<double(double)> spoil_number;

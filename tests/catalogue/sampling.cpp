@@ -235,7 +235,7 @@ Sample interpolate_sample(Draw& d) {
   const int rank = d.every({2, 3});
   const InterpolateOptions o{d.every({Mode::bilinear, Mode::bicubic}), d.every({false, true})};
   const Shape most = Shape{9, 30, 90}.part(3 - rank, 3);
-  const Shape from = resolvable(d.shape(Shape{2, 9} + most, 200)), to = d.shape(most, 1000);
+  const Shape from = d.shape(Shape{2, 9} + most, 200), to = d.shape(most, 1000);
   const Shape size = d.option("size", to);
   return {{d.values(from)},
           [=](Tensors x) { return interpolate(x[0], size, o); },

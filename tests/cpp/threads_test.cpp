@@ -2,6 +2,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <cfenv>
 #include <filesystem>
 #include <thread>
 
@@ -80,6 +81,51 @@ TEST(Concurrency, SamplingThroughRingsHasOneResult) {
   const Tensor expected = results(1);
   // With 32 threads the rings would outgrow the image, which is transposed whole instead.
   for (const int threads : {2, 3, 32}) EXPECT_TRUE(same_bits(results(threads), expected));
+}
+
+/// Whether a change to this thread's floating-point mode, made once the pool runs, reaches all of a
+/// large result.
+void expect_workers_to_follow(const std::function<void()>& change_mode, double a, double b) {
+  const Threads pool(3);
+  const Tensor x = full({1 << 20}, a), before = x * b;
+  std::fenv_t mode;
+  std::fegetenv(&mode);
+  change_mode();
+  const Tensor alone = slice(x, 0, 0, 1) * b;
+  std::vector<Tensor> runs(10);
+  for (Tensor& run : runs) run = x * b;
+  std::fesetenv(&mode);
+  ASSERT_NE(alone.item(), max(before).item());
+  for (const Tensor& run : runs) EXPECT_EQ(sum(run != alone).item(), 0);
+  EXPECT_TRUE(same_bits(x * b, before));
+}
+
+TEST(Concurrency, WorkersTakeTheCallersFloatingPointMode) {
+  expect_workers_to_follow([] { std::fesetround(FE_DOWNWARD); }, 1 + 0x1p-23, 1.75);
+#ifdef __x86_64__
+  constexpr unsigned flush_to_zero = 0x8000;
+  expect_workers_to_follow([] { __builtin_ia32_ldmxcsr(__builtin_ia32_stmxcsr() | flush_to_zero); },
+                           1e-30, 1e-10);
+#endif
+}
+
+TEST(Fork, ChildFindsNoLockHeldByAnotherThread) {
+  const Parameter w(ones({300}));
+  const std::jthread trainer([&](const std::stop_token& stop) {
+    while (!stop.stop_requested()) sum(named(w * w, "square")).backward();
+  });
+  for (int i = 0; i < 60; ++i) {
+    const pid_t child = fork();
+    if (child == 0) {
+      alarm(20);
+      w.set_grad(none);
+      sum(named(w, "w")).backward();
+      _exit(sum(w.grad()).item() == 300 ? 0 : 1);
+    }
+    int status = -1;
+    waitpid(child, &status, 0);
+    ASSERT_EQ(status, 0);
+  }
 }
 
 TEST(Fork, ChildComputesWithThreads) {

@@ -27,7 +27,6 @@ struct Node {
   Node(std::string_view name, const Array& value);
   Node(const Node&) = delete;
   Node& operator=(const Node&) = delete;
-  ~Node();
 
   std::string name;
   const char* call;  // the public op that this step is part of, or null
@@ -38,7 +37,9 @@ struct Node {
   bool is_leaf = false;
   std::vector<std::shared_ptr<Node>> inputs;  // null for a constant
 
-  std::mutex mutex;   // guards the rest
+  /// Guards the rest, in all nodes, and the value of every parameter. There is just one, so that
+  /// `fork` can wait for it. Nothing is computed or freed under it.
+  static std::mutex mutex;
   Pullback pullback;  // empty in a leaf, and once `backward` has freed it
   Array output;       // kept only for a pullback that takes `y`
   Array grad;         // of a leaf
@@ -80,6 +81,8 @@ class Observer {
   virtual void arrived(const Node& /*node*/, const Tensor& /*cotangent*/) {}
   /// The node's pullback has run. Gradients that nobody needs are `none`.
   virtual void pulled(const Node& /*node*/, const Tensor& /*cotangent*/, Tensors /*gradients*/) {}
+  /// An observer that has no use for `pulled` says so, which spares a whole array for each slice.
+  virtual bool wants_gradients() const { return true; }
 };
 
 namespace detail {

@@ -11,6 +11,8 @@
 
 namespace pullback {
 
+struct Foreign;
+
 /// A handle to dense, row-major elements on one device. Whoever makes an array fills it; once
 /// anyone else can see it, it is never written again.
 class Array {
@@ -26,7 +28,8 @@ class Array {
   /// A dense copy of elements on `device` that lie `strides` elements apart.
   static Array from_strided(const void* data, const Shape& shape, const Shape& strides, DType dtype,
                             Device device = {});
-  /// Dense elements in someone else's memory, which `owner` keeps alive.
+  /// Dense elements in someone else's memory, which `owner` keeps alive. They are copied if they
+  /// are not aligned, or are bools with bytes other than 0 and 1.
   static Array borrow(const void* data, const Shape& shape, DType dtype, Device device,
                       std::shared_ptr<const void> owner);
 
@@ -38,6 +41,8 @@ class Array {
   Device device() const { return block().device; }
   const void* data() const { return block().data; }
   void* mutable_data() { return block().data; }
+  /// Whether the memory came from `borrow`, so that its owner could still write to it.
+  bool is_borrowed() const { return block().borrowed; }
 
   /// The same buffer under a shape of the same size.
   Array reshape(const Shape& shape) const;
@@ -46,6 +51,8 @@ class Array {
   Array to(Device device) const;
 
  private:
+  friend Foreign;
+
   struct Block {
     Block(const Shape& shape, DType dtype, Device device);
     Block(const Block&) = delete;
@@ -57,10 +64,15 @@ class Array {
     DType dtype;
     Device device;
     void* data = nullptr;
-    bool borrowed = false;
+    bool borrowed = false, is_view = false;
     std::shared_ptr<const void> owner;
     alignas(8) std::byte in_place[16];  // spares a scalar its own allocation
   };
+
+  explicit Array(std::shared_ptr<const Block> block) : block_(std::move(block)) {}
+  /// `borrow`, once the memory is known to be fit for kernels.
+  static Array over(const void* data, const Shape& shape, DType dtype, Device device,
+                    std::shared_ptr<const void> owner);
 
   const Block& block() const {
     if (!block_) throw_missing();

@@ -39,7 +39,8 @@ std::string device_name(Device device = {});
 void synchronize(Device device);
 
 /// The number of threads that CPU kernels use. Results do not depend on it. The default is
-/// PULLBACK_NUM_THREADS or, without that, the cores that the process may run on.
+/// PULLBACK_NUM_THREADS or, without that, the cores that the process may run on, within its CPU
+/// quota. The count drops if the system refuses to start that many.
 int get_num_threads();
 void set_num_threads(int count);
 

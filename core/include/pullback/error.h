@@ -37,6 +37,9 @@ class Call {
 
   /// The name in force, or null.
   static const char* current();
+  /// Allocates what this thread needs in order to throw, which the C library would otherwise do at
+  /// the first error, and abort if that error is a lack of memory. Every `Call` does this.
+  static void prepare_thread();
 
  private:
   bool outermost_;

@@ -1,0 +1,61 @@
+#include "autograd/gradient_sum.h"
+
+#include "core/backend.h"
+#include "core/kernels/elementwise.h"
+#include "core/loop.h"
+
+namespace pullback {
+namespace {
+
+Tensor in_dtype(Tensor x, DType dtype) {
+  if (x.dtype() == dtype) return x;
+  return record(
+      "astype", x.array().astype(dtype), {x},
+      [from = x.dtype()](const Tensor& g, Needed) { return Gradients{in_dtype(g, from)}; });
+}
+
+}  // namespace
+
+void GradientSum::add(const Tensor& gradient) {
+  if (!total_) {
+    total_ = gradient;
+    return;
+  }
+  const DType wide = is_half(gradient.dtype()) ? DType::float32 : gradient.dtype();
+  const Tensor a = in_dtype(total_, wide), b = in_dtype(gradient, wide);
+  Array sum = Array::empty(a.shape(), wide, a.device());
+  if (const int64_t size = sum.size(); size > 0) {
+    launch(a.device(), kernel::Binary{kernel::BinaryOp::add, wide, flat_loop(size, size, size),
+                                      a.array().data(), b.array().data(), sum.mutable_data()});
+  }
+  total_ = record("add", std::move(sum), {a, b}, [](const Tensor& g, Needed) {
+    return Gradients{g, g};
+  });
+}
+
+void GradientSum::add(Selection::Piece piece, const Node& node) {
+  piece_elements_ += piece.cotangent.size();
+  pieces_.push_back(std::move(piece));
+  // By now the pieces pay for filling a whole array, and keeping more would only take memory.
+  if (piece_elements_ >= node.shape.elements()) scatter_pieces();
+}
+
+void GradientSum::scatter_pieces() {
+  for (auto first = pieces_.begin(); first != pieces_.end();) {
+    const Selection& leader = *first->selection;
+    const auto last = std::stable_partition(first + 1, pieces_.end(), [&](const auto& piece) {
+      return leader.joins(*piece.selection);
+    });
+    add(leader.scatter({first, last}));
+    first = last;
+  }
+  pieces_.clear();
+  piece_elements_ = 0;
+}
+
+Tensor GradientSum::take(const Node& node) {
+  scatter_pieces();
+  return total_ ? in_dtype(std::move(total_), node.dtype) : none;
+}
+
+}  // namespace pullback
