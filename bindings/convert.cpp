@@ -19,11 +19,10 @@ bool is_numpy_scalar(py::handle object) {
   return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(generic.ptr()));
 }
 
-Tensor first_tensor(std::span<PyObject* const> all) {
-  for (PyObject* other : all) {
-    if (const TensorObject* tensor = as_tensor_object(other)) return tensor->current();
-  }
-  return none;
+/// The tensor among a call's arguments that gives its dtype or device to the others.
+Tensor partner_of(const Argument& argument) {
+  PyObject* partner = first_tensor(argument.all);
+  return partner != nullptr ? as_tensor_object(partner)->current() : none;
 }
 
 /// Beside a float tensor an integer may have any size, as in `x / math.factorial(25)`.
@@ -31,7 +30,7 @@ Scalar whole_number(const Argument& argument, py::handle integer) {
   int overflow = 0;
   const int64_t value = PyLong_AsLongLongAndOverflow(integer.ptr(), &overflow);
   if (overflow == 0) return value;
-  if (const Tensor partner = first_tensor(argument.all); partner && is_float(partner.dtype())) {
+  if (const Tensor partner = partner_of(argument); partner && is_float(partner.dtype())) {
     return static_cast<double>(py::float_(py::reinterpret_borrow<py::object>(integer)));
   }
   throw ValueError(argument.name, " must fit in 64 bits, but is ", std::string(py::str(integer)),
@@ -52,7 +51,8 @@ std::optional<Scalar> plain_number(const Argument& argument) {
 /// The same, or the element of a tensor or array without axes.
 Scalar single_number(const Argument& argument, const char* wanted) {
   if (const std::optional<Scalar> number = plain_number(argument)) return *number;
-  if (py::getattr(argument.value, "ndim", py::none()).equal(py::int_(0))) {
+  const py::object rank = py::getattr(argument.value, "ndim", py::none());
+  if (PyLong_Check(rank.ptr()) && rank.equal(py::int_(0))) {
     const TensorObject* tensor = as_tensor_object(argument.value);
     if (tensor != nullptr && is_recording() && tensor->current().requires_grad()) {
       throw TypeError(argument.name, " has no gradient, but is a tracked tensor. Use its item().");
@@ -105,13 +105,13 @@ py::tuple to_tuple(Tensors tensors) {
 
 Tensor Reader<Tensor>::read(const Argument& argument) {
   if (const TensorObject* tensor = as_tensor_object(argument.value)) return tensor->current();
-  const Tensor partner = first_tensor(argument.all);
-  return Tensor(copy_of(argument.value, argument.name, {}, partner ? partner.device() : Device()));
+  const Tensor partner = partner_of(argument);
+  return copy_of(argument.value, argument.name, {}, partner ? partner.device() : Device());
 }
 
 Tensor read_like(const Argument& argument, const Tensor& like) {
   if (const TensorObject* tensor = as_tensor_object(argument.value)) return tensor->current();
-  return Tensor(copy_of(argument.value, argument.name, like.dtype(), like.device()));
+  return copy_of(argument.value, argument.name, like.dtype(), like.device());
 }
 
 Operand Reader<Operand>::read(const Argument& argument) {
@@ -153,6 +153,16 @@ std::string Reader<std::string>::read(const Argument& argument) {
   return py::str(argument.value);
 }
 
+py::object as_plain(py::handle value) {
+  if (!py::hasattr(value, "tolist")) return py::reinterpret_borrow<py::object>(value);
+  return value.attr("tolist")();
+}
+
+PyObject* first_tensor(std::span<PyObject* const> objects) {
+  const auto found = std::find_if(objects.begin(), objects.end(), as_tensor_object);
+  return found != objects.end() ? *found : nullptr;
+}
+
 py::list items_of(const Argument& argument) {
   if (PyUnicode_Check(argument.value.ptr()) || !py::isinstance<py::iterable>(argument.value)) {
     throw wrong_type(argument, "a sequence");
@@ -161,14 +171,18 @@ py::list items_of(const Argument& argument) {
 }
 
 Shape Reader<Shape>::read(const Argument& argument) {
-  const py::handle value = argument.value;
-  if (value.is_none()) throw ValueError(argument.name, " must hold integers, but is None.");
+  if (argument.value.is_none())
+    throw ValueError(argument.name, " must hold integers, but is None.");
+  auto value = py::reinterpret_borrow<py::object>(argument.value);
   if (!PyTuple_Check(value.ptr()) && !PyList_Check(value.ptr())) {
-    if (py::hasattr(value, "tolist")) return read({value.attr("tolist")(), argument.name});
-    if (!PySequence_Check(value.ptr())) return {Reader<int64_t>::read(argument)};
+    value = as_plain(value);
+    if (!PySequence_Check(value.ptr())) return {Reader<int64_t>::read({value, argument.name})};
+    if (PyUnicode_Check(value.ptr()) || !py::isinstance<py::iterable>(value)) {
+      throw wrong_type(argument, "a sequence");
+    }
   }
-  Shape shape;
-  for (const py::handle item : items_of(argument)) {
+  Shape shape;  // which refuses a thirteenth length, so even an endless sequence ends
+  for (const py::handle item : value) {
     if (PyList_Check(item.ptr()) || PyTuple_Check(item.ptr())) {
       throw ValueError(argument.name, " must be a flat sequence of integers, but is nested.");
     }

@@ -4,6 +4,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "bindings/pullbacks.h"
 #include "pullback/elementwise.h"
 #include "pullback/movement.h"
 #include "pullback/transforms.h"
@@ -19,10 +20,14 @@ namespace pullback::python {
 struct TensorObject {
   PyObject header;
   PyObject* weak_references;
+  PyObject* pullbacks;  // of the custom ops behind the value, or null: see pullbacks.h
   Tensor value;
   Parameter parameter;
 
-  Tensor current() const { return parameter ? parameter.value() : value; }
+  Tensor current() const {
+    if (pullbacks != nullptr) CallScope::keep(pullbacks);
+    return parameter ? parameter.value() : value;
+  }
 };
 extern PyTypeObject* tensor_type;
 
@@ -41,10 +46,9 @@ py::object to_python(const Shape& shape);
 py::tuple to_tuple(Tensors tensors);
 
 /// A copy of a NumPy array, a number, nested lists or another library's tensor. `name` is for
-/// errors. Python floats become float32 unless there is a `dtype`.
-Array copy_of(py::handle data, const char* name, std::optional<DType> dtype, Device device);
-/// Borrows the dense memory of an object with `__dlpack__`, and copies any other.
-Array from_dlpack(py::handle source);
+/// errors. Python floats become float32 unless there is a `dtype`. The copy is a constant, unless
+/// it is of a list that holds tracked tensors.
+Tensor copy_of(py::handle data, const char* name, std::optional<DType> dtype, Device device);
 /// A read-only view of CPU data, or of a copy of a GPU's. It does not call `note_host_read`.
 py::object numpy_view(const Array& array);
 
@@ -52,6 +56,21 @@ py::object numpy_view(const Array& array);
 py::object owned(PyObject* result);
 /// "a str" or "None", for errors.
 std::string kind_of(py::handle object);
+
+/// A Python object that owns a C++ value, and that value again.
+template <class T>
+py::object capsule_with(T value) {
+  auto held = std::make_unique<T>(std::move(value));
+  py::capsule capsule(held.get(), typeid(T).name(), [](void* own) { delete static_cast<T*>(own); });
+  std::ignore = held.release();
+  return capsule;
+}
+template <class T>
+const T& held_in(py::handle capsule) {
+  const void* value = PyCapsule_GetPointer(capsule.ptr(), typeid(T).name());
+  if (value == nullptr) throw py::error_already_set();
+  return *static_cast<const T*>(value);
+}
 
 // ---- Arguments ----
 
@@ -94,6 +113,10 @@ PULLBACK_READER(Device, "str | None");
 
 /// A tensor as it is. Numbers and lists take the dtype of `like`, and arrays its device too.
 Tensor read_like(const Argument& argument, const Tensor& like);
+/// Python's own values for an array or tensor, by its `tolist`. Anything else comes back as it is.
+py::object as_plain(py::handle value);
+/// The first tensor among the objects, or null.
+PyObject* first_tensor(std::span<PyObject* const> objects);
 /// A list with the items of any iterable but a string.
 py::list items_of(const Argument& argument);
 
@@ -118,11 +141,13 @@ struct Reader<std::vector<T>> {
   static std::vector<T> read(const Argument& argument) {
     const py::list items = items_of(argument);
     const std::span<PyObject* const> all(PySequence_Fast_ITEMS(items.ptr()), items.size());
+    PyObject* const partner = first_tensor(all);
     std::vector<T> values;
     values.reserve(all.size());
     for (PyObject* item : all) {
       const std::string name = text(argument.name, "[", values.size(), "]");
-      values.push_back(Reader<T>::read({item, name.c_str(), all}));
+      values.push_back(
+          Reader<T>::read({item, name.c_str(), {&partner, partner != nullptr ? 1U : 0U}}));
     }
     return values;
   }
@@ -174,6 +199,7 @@ class Interruptible : public Observer {
  public:
   Interruptible();
   void arrived(const Node& node, const Tensor& cotangent) override;
+  bool wants_gradients() const override { return false; }
 
  private:
   int64_t last_look_;

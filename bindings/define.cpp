@@ -1,6 +1,7 @@
 // Matches a call's arguments with a signature.
 #include "bindings/define.h"
 
+#include <pybind11/detail/exception_translation.h>
 #include <pybind11/eval.h>
 
 #include <deque>
@@ -87,6 +88,13 @@ void parse_parameters(Definition& definition) {
 }
 
 }  // namespace
+
+void raise_in_python() {
+  // pybind11 reports an object that it could not allocate as a RuntimeError, over Python's own.
+  if (PyErr_ExceptionMatches(PyExc_MemoryError) == 0) py::detail::try_translate_exceptions();
+  // What the cache holds is of no use to Python, or to the small allocations that may have failed.
+  if (PyErr_ExceptionMatches(PyExc_MemoryError) != 0) empty_cache();
+}
 
 Bindings::Bindings(void (*add)(py::module_&)) { all().push_back(add); }
 

@@ -9,8 +9,6 @@
 // the argument that is wrong.
 #pragma once
 
-#include <pybind11/detail/exception_translation.h>
-
 #include "bindings/convert.h"
 
 namespace pullback::python {
@@ -21,13 +19,17 @@ struct Bindings {
   static std::vector<void (*)(py::module_&)>& all();
 };
 
+/// Turns the exception that is being handled into Python's current error.
+void raise_in_python();
+
 /// For a function that CPython calls: an exception becomes a Python error and the value `failed`.
 template <class Result, class Body>
 Result guarded(Result failed, const Body& body) {
+  const CallScope scope;
   try {
     return body();
   } catch (const std::exception&) {
-    py::detail::try_translate_exceptions();
+    raise_in_python();
     return failed;
   }
 }

@@ -76,15 +76,18 @@ py::tuple value_and_gradients(py::handle f, py::handle xs, bool with_value) {
   return py::make_tuple(both.value, to_tuple(both.gradients));
 }
 
+Gradients pull_of_run(py::handle run, py::handle pullbacks, py::handle cotangent) {
+  if (!pullbacks.is_none()) CallScope::keep(pullbacks);
+  const Vjp& held = held_in<Vjp>(run);
+  const Tensor seed = read_cotangent("vjp", cotangent, held.value);
+  return sweeping([&] { return held.pull(seed); });
+}
+
 py::tuple value_and_pull(py::handle f, py::handle xs) {
   const Vjp run = vjp(read_function("vjp", f), read_variables("vjp", xs));
-  const py::cpp_function pull(
-      [run](py::handle cotangent) {
-        const Tensor seed = read_cotangent("vjp", cotangent, run.value);
-        return to_tuple(sweeping([&] { return run.pull(seed); }));
-      },
-      py::name("pull"), py::arg("cotangent") = py::none());
-  return py::make_tuple(run.value, pull);
+  const py::handle pullbacks = CallScope::kept();
+  const py::object make_pull = py::module_::import("pullback._derivatives").attr("make_pull");
+  return py::make_tuple(run.value, make_pull(capsule_with(run), pullbacks ? pullbacks : Py_None));
 }
 
 py::tuple value_and_tangent(py::handle f, py::handle xs, py::handle tangents) {
@@ -121,11 +124,11 @@ Tensor run_custom_op(const std::string& name, py::handle forward, py::handle pul
   const Device device = xs.empty() ? Device() : xs[0].device();
   const auto read_result = [&](py::handle y) {
     if (const TensorObject* tensor = as_tensor_object(y)) return tensor->current();
-    return Tensor(copy_of(y, text(name, ": the result of its forward").c_str(), {}, device));
+    return copy_of(y, text(name, ": the result of its forward").c_str(), {}, device);
   };
-  const auto pull = [name, f = share(pullback)](Tensors arguments) {
+  const auto pull = [name, f = std::make_shared<WeakPullback>(pullback)](Tensors arguments) {
     const py::gil_scoped_acquire locked;
-    return read_gradients(name, py::handle(f.get())(*to_tuple(arguments)),
+    return read_gradients(name, f->function()(*to_tuple(arguments)),
                           {arguments.data() + 1, arguments.size() - 1});
   };
   return custom_op(name, function_of<Tensor>(forward, read_result), pull)(xs);
@@ -152,11 +155,13 @@ const Bindings bindings([](py::module_& m) {
 
   def(m, "_value_and_gradients(f, xs, with_value) -> tuple[Tensor, tuple[Tensor, ...]]", "",
       value_and_gradients);
+  def(m, "_pull(run, pullbacks, cotangent) -> list[Tensor]", "", pull_of_run);
   def(m, "_custom_op(name, forward, pullback, xs)", "", run_custom_op);
   def(m, "_parameter(x) -> Tensor", "A new leaf that shares the elements of x.",
       [](const Tensor& x) { return Parameter(x); });
   def(m, "_enter_recording(on)", "",
       [](bool on) { modes.push_back(std::make_unique<Recording>(on)); });
+  def(m, "_recording_depth() -> int", "", [] { return modes.size(); });
   def(m, "_exit_recording()", "", [] {
     if (modes.empty()) throw RuntimeError("no_grad: this thread has not entered it.");
     modes.pop_back();

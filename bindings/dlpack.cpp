@@ -1,5 +1,6 @@
 // Exchange through DLPack, in its versioned form and the one before that.
 #include "bindings/define.h"
+#include "bindings/foreign.h"
 #include "core/backend.h"
 #include "core/loop.h"
 
@@ -44,10 +45,8 @@ struct Versioned {
   Description tensor;
 };
 
-TypeCode code_of(DType dtype) {
-  if (dtype == DType::boolean) return boolean;
-  return dtype == DType::bfloat16 ? bfloat : is_float(dtype) ? ieee : signed_int;
-}
+/// In the order of `Encoding::Kind`.
+constexpr std::array<std::uint8_t, 5> type_codes{boolean, signed_int, unsigned_int, ieee, bfloat};
 
 std::pair<int32_t, int32_t> place_of(Device device) {
   return {device.is_cpu() ? cpu : cuda, device.index()};
@@ -68,26 +67,28 @@ py::object export_as(const Array& array, bool copied) {
     Shape strides;
     Managed managed{};
   };
-  auto* held = new Held{array, dense_strides(array.shape())};
+  std::unique_ptr<Held> held(new Held{array, dense_strides(array.shape())});
   Managed& managed = held->managed;
-  managed.context = held;
+  managed.context = held.get();
   managed.deleter = [](Managed* self) { delete static_cast<Held*>(self->context); };
   if constexpr (std::is_same_v<Managed, Versioned>) managed.flags = copied ? is_copied : read_only;
   managed.tensor = {.data = held->array.mutable_data(),
                     .device_type = place_of(array.device()).first,
                     .device_id = array.device().index(),
                     .ndim = array.shape().rank(),
-                    .code = code_of(array.dtype()),
+                    .code = type_codes[Encoding::of(array.dtype()).kind],
                     .bits = static_cast<std::uint8_t>(8 * item_size(array.dtype())),
                     .lanes = 1,
                     .shape = held->array.shape().begin(),
                     .strides = held->strides.begin()};
   // A consumer renames the capsule, and from then on it is the one to call the deleter.
-  return owned(PyCapsule_New(&managed, Managed::fresh, [](PyObject* capsule) {
+  py::object exported = owned(PyCapsule_New(&managed, Managed::fresh, [](PyObject* capsule) {
     if (PyCapsule_IsValid(capsule, Managed::fresh) == 0) return;
     auto* unused = static_cast<Managed*>(PyCapsule_GetPointer(capsule, Managed::fresh));
     unused->deleter(unused);
   }));
+  std::ignore = held.release();
+  return exported;
 }
 
 py::object to_dlpack(py::handle self, std::optional<int64_t> stream,
@@ -103,7 +104,7 @@ py::object to_dlpack(py::handle self, std::optional<int64_t> stream,
   if (stream && (device.is_cpu() ? stream != no_ordering : stream == 0 || stream < no_ordering)) {
     throw ValueError("stream ", *stream, " has no meaning on ", device, ". Pass None.");
   }
-  if (copied) array = copy_of(self, "self", {}, device);
+  if (copied) array = copy_of(self, "self", {}, device).array();
   if (!device.is_cpu() && stream && stream != no_ordering && stream != legacy_stream) {
     backend_for(device).hand_over(device.index(), *stream);
   }
@@ -114,66 +115,57 @@ py::object to_dlpack(py::handle self, std::optional<int64_t> stream,
 
 // ---- Import ----
 
-Array import_from(const Description& tensor, std::shared_ptr<const void> owner) {
+Foreign elements_of(const Description& tensor) {
   const Device device = device_at(tensor.device_type, tensor.device_id);
   backend_for(device);
-  const Shape shape(std::span(tensor.shape, tensor.ndim));
-  const int64_t size = shape.elements(), bytes = tensor.bits / 8;
-  const Shape dense = dense_strides(shape);
-  Shape strides = dense;
-  for (int axis = 0; tensor.strides != nullptr && axis < shape.rank(); ++axis) {
-    if (shape[axis] > 1) strides[axis] = tensor.strides[axis];
+  if (tensor.ndim < 0 || (tensor.ndim > 0 && tensor.shape == nullptr)) {
+    throw ValueError("the DLPack capsule has no shape. Have its owner make a plain copy.");
   }
-  const std::byte* data = static_cast<const std::byte*>(tensor.data) + tensor.byte_offset;
-
-  std::optional<DType> dtype;
-  for (int i = 0; i <= static_cast<int>(DType::float64); ++i) {
-    const auto each = static_cast<DType>(i);
-    if (code_of(each) == tensor.code && 8 * item_size(each) == tensor.bits) dtype = each;
-  }
-  const bool widens = tensor.code <= unsigned_int && (bytes == 1 || bytes == 2 || bytes == 4);
-  if (tensor.lanes != 1 || !(dtype || widens)) {
+  const auto kind =
+      std::find(type_codes.begin(), type_codes.end(), tensor.code) - type_codes.begin();
+  const Encoding encoding{static_cast<Encoding::Kind>(kind), tensor.bits / 8};
+  if (kind == std::ssize(type_codes) || tensor.lanes != 1 || tensor.bits % 8 != 0 ||
+      !encoding.dtype()) {
     throw TypeError("no dtype holds DLPack's type ", tensor.code, " of ", tensor.bits,
                     " bits. Convert the source to a real float or a signed integer.");
   }
-  if (dtype && size == 0) return Array::empty(shape, *dtype, device);
-  if (dtype && reinterpret_cast<std::uintptr_t>(data) % bytes == 0) {
-    return strides == dense ? Array::borrow(data, shape, *dtype, device, std::move(owner))
-                            : Array::from_strided(data, shape, strides, *dtype, device);
-  }
-
-  // What is unaligned or must widen is first gathered byte by byte.
-  for (int axis = 0; axis < shape.rank(); ++axis) strides[axis] *= bytes;
-  const Array raw =
-      Array::from_strided(data, shape + Shape{bytes}, strides + Shape{1}, DType::boolean, device);
-  if (dtype) return Array::from_strided(raw.data(), shape, dense, *dtype, device);
-  const std::string narrow = text(tensor.code == unsigned_int ? "u" : "i", bytes);
-  return copy_of(numpy_view(raw).attr("view")(narrow), "x", {}, device).reshape(shape);
+  const Shape shape(std::span(tensor.shape, tensor.ndim));
+  const void* data = tensor.data != nullptr
+                         ? static_cast<const std::byte*>(tensor.data) + tensor.byte_offset
+                         : nullptr;
+  if (tensor.strides == nullptr) return Foreign::dense(data, shape, encoding, device);
+  return Foreign::strided(data, shape, Shape(std::span(tensor.strides, tensor.ndim)), encoding,
+                          device);
 }
 
 template <class Managed>
-Array consume(py::handle capsule) {
+Source consume(py::handle capsule) {
   auto* managed = static_cast<Managed*>(PyCapsule_GetPointer(capsule.ptr(), Managed::fresh));
-  PyCapsule_SetName(capsule.ptr(), Managed::used);
   const py::capsule owner(managed, [](void* held) {
     auto* taken = static_cast<Managed*>(held);
     if (taken->deleter != nullptr) taken->deleter(taken);
   });
+  PyCapsule_SetName(capsule.ptr(), Managed::used);
   if constexpr (std::is_same_v<Managed, Versioned>) {
     if (managed->major != 1) {
       throw py::buffer_error(text("DLPack ", managed->major, " is not known; version 1 is."));
     }
   }
-  return import_from(managed->tensor, share(owner));
+  return {elements_of(managed->tensor), share(owner)};
 }
 
-py::object capsule_of(py::handle source) {
-  if (!py::hasattr(source, "__dlpack__")) {
-    throw TypeError("x must have __dlpack__, but is ", kind_of(source), ". Use tensor to copy it.");
+py::object capsule_of(py::handle source, const char* name) {
+  // A tracer's proxy or a mock has every method, and gives another of its kind from each.
+  const py::object ask = py::getattr(source, "__dlpack_device__", py::none());
+  const py::object place = ask.is_none() ? ask : ask();
+  if (!(PyTuple_Check(place.ptr()) || PyList_Check(place.ptr())) || py::len(place) != 2) {
+    throw TypeError(name, " must be a tensor, an array or numbers, but is ", kind_of(source), ".");
   }
-  const auto place = read<Pair>({source.attr("__dlpack_device__")(), "its device"});
+  // Only the device's type is read here. Paddle gives None as the CPU's number.
+  const py::object type = place[py::int_(0)];
   py::dict options;
-  if (!device_at(place.h, place.w).is_cpu()) options["stream"] = legacy_stream;
+  if (!device_at(read<int64_t>({type, "its device"}), 0).is_cpu())
+    options["stream"] = legacy_stream;
   try {
     return source.attr("__dlpack__")(py::arg("max_version") = py::make_tuple(1, 0), **options);
   } catch (const py::error_already_set& error) {
@@ -182,20 +174,7 @@ py::object capsule_of(py::handle source) {
   return source.attr("__dlpack__")(**options);  // a producer from before version 1
 }
 
-const Bindings bindings([](py::module_& m) {
-  def(m, "from_dlpack(x)",
-      "A tensor that borrows the dense memory of another library's array, or copies any other.\n\n"
-      "Do not write to borrowed memory before the backward pass that needs it has run.",
-      [](py::handle x) {
-        const Call call("from_dlpack");
-        try {
-          return Tensor(from_dlpack(x));
-        } catch (const py::error_already_set& error) {
-          // NumPy does not export foreign byte orders, odd strides or bfloat16.
-          if (!error.matches(PyExc_BufferError) || !py::hasattr(x, "__array_interface__")) throw;
-        }
-        return Tensor(copy_of(x, "x", {}, {}));
-      });
+const Bindings bindings([](py::module_&) {
   def(tensor_class(),
       "__dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None)",
       "A DLPack capsule that shares the elements. The consumer must not write to them.", to_dlpack);
@@ -205,12 +184,16 @@ const Bindings bindings([](py::module_& m) {
 
 }  // namespace
 
-Array from_dlpack(py::handle source) {
+Source dlpack_source(py::handle source, const char* name) {
   const py::object capsule = PyCapsule_CheckExact(source.ptr())
                                  ? py::reinterpret_borrow<py::object>(source)
-                                 : capsule_of(source);
+                                 : capsule_of(source, name);
   if (PyCapsule_IsValid(capsule.ptr(), Versioned::fresh) != 0) return consume<Versioned>(capsule);
   if (PyCapsule_IsValid(capsule.ptr(), Legacy::fresh) != 0) return consume<Legacy>(capsule);
+  if (!PyCapsule_CheckExact(capsule.ptr())) {
+    throw TypeError(name, " must give a capsule from __dlpack__, but its result is ",
+                    kind_of(capsule), ".");
+  }
   throw ValueError("the capsule is not DLPack's, or has been used already. Export it again.");
 }
 

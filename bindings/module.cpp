@@ -5,17 +5,27 @@
 namespace pullback::python {
 namespace {
 
+/// A message may quote a file's name or its contents, which need not be UTF-8.
+void set_error(PyObject* type, const Error& error) {
+  const std::string_view message = error.what();
+  py::set_error(type, owned(PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "replace")));
+}
+
 void translate(std::exception_ptr thrown) {
   try {
     std::rethrow_exception(std::move(thrown));
   } catch (const ValueError& error) {
-    py::set_error(PyExc_ValueError, error.what());
+    set_error(PyExc_ValueError, error);
   } catch (const TypeError& error) {
-    py::set_error(PyExc_TypeError, error.what());
+    set_error(PyExc_TypeError, error);
   } catch (const IndexError& error) {
-    py::set_error(PyExc_IndexError, error.what());
+    set_error(PyExc_IndexError, error);
   } catch (const MemoryError& error) {
-    py::set_error(PyExc_MemoryError, error.what());
+    set_error(PyExc_MemoryError, error);
+  } catch (const RuntimeError& error) {
+    set_error(PyExc_RuntimeError, error);
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
   }
 }
 

@@ -16,12 +16,14 @@ void def_with_method(py::module_& m, const char* name, const char* rest, const c
 }
 
 /// NumPy's forms: one width, one (before, after) pair, or a pair or width for each axis.
-std::vector<std::array<int64_t, 2>> read_widths(py::handle given) {
-  if (py::hasattr(given, "tolist")) return read_widths(given.attr("tolist")());
-  const bool nested = PySequence_Check(given.ptr()) != 0 &&
-                      (py::len(given) == 0 || PySequence_Check(given[py::int_(0)].ptr()) != 0);
+std::vector<std::array<int64_t, 2>> read_widths(py::handle pad_width) {
+  const py::object given = as_plain(pad_width);
+  const bool nested =
+      py::isinstance(given, py::module_::import("collections.abc").attr("Sequence")) &&
+      (py::len(given) == 0 || PySequence_Check(given[py::int_(0)].ptr()) != 0);
   std::vector<std::array<int64_t, 2>> widths;
-  for (const py::handle each : items_of({nested ? given : py::make_tuple(given), "pad_width"})) {
+  for (const py::handle each :
+       items_of({nested ? given : py::object(py::make_tuple(given)), "pad_width"})) {
     const auto pair = read<Shape>({each, "pad_width"});
     if (pair.rank() != 1 && pair.rank() != 2) {
       throw ValueError("pad_width must hold (before, after) pairs, but holds ", pair, ".");

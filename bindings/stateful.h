@@ -1,6 +1,8 @@
 // C++ objects that change as Python uses them: generators and optimisers.
 #pragma once
 
+#include <unistd.h>
+
 #include "bindings/convert.h"
 
 namespace pullback::python {
@@ -19,7 +21,14 @@ class Stateful {
     return body(object_);
   }
 
+  /// A forked child lacks the thread that may have held the lock. This needs the GIL.
+  Stateful* in_this_process() {
+    if (std::exchange(process_, getpid()) != getpid()) new (&mutex_) std::mutex;
+    return this;
+  }
+
  private:
+  pid_t process_ = getpid();
   std::mutex mutex_;
   T object_;
 };
@@ -28,7 +37,9 @@ template <class T>
 struct Reader<Stateful<T>*> {
   static std::string annotation() { return "Any"; }
   static Stateful<T>* read(const Argument& argument) {
-    if (py::isinstance<Stateful<T>>(argument.value)) return argument.value.cast<Stateful<T>*>();
+    if (py::isinstance<Stateful<T>>(argument.value)) {
+      return argument.value.cast<Stateful<T>*>()->in_this_process();
+    }
     throw TypeError(argument.name, " must be a ",
                     std::string(py::str(py::type::handle_of<Stateful<T>>().attr("__name__"))),
                     ", but is ", kind_of(argument.value), ".");

@@ -1,6 +1,8 @@
-// `x[index]` by NumPy's rules, spelled with slice, take and take_where.
+// `x[index]` by NumPy's rules, as one strided copy or one gather where that is enough.
 #include "bindings/define.h"
 #include "bindings/tensor_type.h"
+#include "ops/part.h"
+#include "ops/picks.h"
 #include "pullback/creation.h"
 #include "pullback/indexing.h"
 
@@ -43,8 +45,7 @@ Item read_item(py::handle value, Device device) {
       (PyIndex_Check(value.ptr()) && !PyBool_Check(value.ptr()) && !py::hasattr(value, "__len__"));
   if (is_number) return {Item::integer, read_position(value)};
   const TensorObject* given = as_tensor_object(value);
-  Tensor tensor =
-      given != nullptr ? given->current() : Tensor(copy_of(value, "an index", {}, device));
+  Tensor tensor = given != nullptr ? given->current() : copy_of(value, "an index", {}, device);
   if (tensor.size() == 0 && PyList_Check(value.ptr())) tensor = astype(tensor, DType::int64);
   if (is_float(tensor.dtype())) {
     throw TypeError("an index must hold integers or bools, but is ", tensor, ". Use astype.");
@@ -58,42 +59,84 @@ struct Pick {
   int first;
 };
 
-Tensor pick_one(const Tensor& x, const Item& item, int axis) {
-  return item.is_mask() ? take_where(x, item.tensor, axis) : take(x, item.tensor, axis);
+/// What the items other than arrays leave of x: a part, with the axes of integers dropped and new
+/// ones added.
+struct View {
+  void keep_axis(int axis) {
+    shape.push_back(part.shape[axis]);
+    strides.push_back(part.strides[axis]);
+  }
+  Tensor of(const Tensor& x) const {
+    return reshape(part.is_whole() ? x : part.read("slice", x), shape);
+  }
+
+  Part part;
+  Shape shape = {}, strides = {};
+};
+
+/// A pick's positions among the elements of its own axes, whose lengths these are.
+Tensor positions_of(const Item& item, const Shape& lengths) {
+  if (!item.is_mask()) return checked_positions(item.tensor, lengths[0]);
+  const Tensor all = arange(0, lengths.elements(), 1, DType::int64, item.tensor.device());
+  return take_where(reshape(all, lengths), item.tensor);
 }
 
 /// The arrays broadcast together, and their axes go to the front or stay where the first one is.
-Tensor pick(const Tensor& x, const std::vector<Pick>& picks, bool to_front) {
+Tensor pick(const Tensor& x, const View& view, const std::vector<Pick>& picks, bool to_front) {
   const int at = to_front ? 0 : picks[0].first;
-  if (picks.size() == 1 && at == picks[0].first) return pick_one(x, picks[0].item, at);
+  for (const Pick& each : picks) common_device({x, each.item.tensor});
+  if (picks.size() == 1 && at == picks[0].first && view.part.is_whole()) {
+    const Item& item = picks[0].item;
+    return item.is_mask() ? take_where(view.of(x), item.tensor, at)
+                          : take(view.of(x), item.tensor, at);
+  }
 
-  // The picked axes are merged into one, and the arrays into positions along that.
-  Shape picked, others, kept;
-  Tensor positions;
+  // The picked axes are merged into one. The arrays become positions along that, and offsets in x.
+  Shape picked, others, kept, kept_strides;
+  Tensor positions = zeros({}, DType::int64, x.device()), offsets = positions + view.part.offset;
   int64_t count = 1;
   for (const Pick& each : picks) {
-    const Shape lengths = x.shape().part(each.first, each.first + each.item.axes());
-    const Tensor numbers = arange(0, lengths.elements(), 1, DType::int64, x.device());
-    const Tensor next = pick_one(reshape(numbers, lengths), each.item, 0);
+    const int last = each.first + each.item.axes();
+    const Shape lengths = view.shape.part(each.first, last);
+    const Tensor next = positions_of(each.item, lengths);
     try {
-      positions = positions ? positions * lengths.elements() + next : next;
+      positions = positions * lengths.elements() + next;
     } catch (const ValueError&) {
       throw IndexError("the arrays must broadcast together, but their shapes come to ",
                        positions.shape(), " and ", next.shape(), ".");
     }
+    int64_t stride = 0;  // of its last axis that has more than one element
+    for (int axis = each.first; axis < last; ++axis) {
+      picked.push_back(axis);
+      if (view.shape[axis] > 1) stride = view.strides[axis];
+    }
+    offsets = offsets + next * stride;
     count *= lengths.elements();
-    for (int i = 0; i < lengths.rank(); ++i) picked.push_back(each.first + i);
   }
-  for (int axis = 0; axis < x.rank(); ++axis) {
+  for (int axis = 0; axis < view.shape.rank(); ++axis) {
     if (std::count(picked.begin(), picked.end(), axis) > 0) continue;
     others.push_back(axis);
-    kept.push_back(x.shape()[axis]);
+    kept.push_back(view.shape[axis]);
+    kept_strides.push_back(view.strides[axis]);
   }
   const auto inserted = [&](const Shape& into, const Shape& middle) {
     return into.part(0, at) + middle + into.part(at, into.rank());
   };
+
+  // An offset for each element of the result costs several times what a copy does. So it pays only
+  // where the result is a small share of the view, which then need not be copied at all.
+  constexpr int64_t small_share = 8;
+  if (positions.size() * small_share < count) {
+    Shape ones, unmoved;
+    for (int axis = 0; axis < positions.rank(); ++axis) unmoved.push_back(0);
+    for (int axis = 0; axis < kept.rank(); ++axis) ones.push_back(1);
+    const Tensor around = strided_offsets(inserted(kept, positions.shape()),
+                                          inserted(kept_strides, unmoved), x.device());
+    const Tensor all = reshape(offsets, inserted(ones, positions.shape())) + around;
+    return take_offsets("take", x, broadcast_to(all, inserted(kept, positions.shape())));
+  }
   const Tensor merged =
-      reshape(permute_dims(x, inserted(others, picked)), inserted(kept, Shape{count}));
+      reshape(permute_dims(view.of(x), inserted(others, picked)), inserted(kept, Shape{count}));
   return take(merged, positions, at);
 }
 
@@ -106,8 +149,7 @@ Tensor select(const Tensor& x, const std::vector<Item>& items) {
   if (ellipses > 1) throw IndexError("an index can hold only one '...'.");
   if (used > x.rank()) throw IndexError("", x, " has too few axes for ", used, " indices.");
 
-  Tensor y = x;
-  Shape shape;  // of y, with the axes of integers dropped and new ones added
+  View view{Part(x.shape())};
   std::vector<Pick> picks;
   int axis = 0, runs = 0;  // of neighbouring arrays and integers, which NumPy counts alike
   bool in_run = false;
@@ -120,18 +162,20 @@ Tensor select(const Tensor& x, const std::vector<Item>& items) {
       if (position < -length || position >= length) {
         throw IndexError("", position, " is out of range for axis ", axis, " of ", x, ".");
       }
-      const int64_t first = position < 0 ? position + length : position;
-      y = slice(y, axis++, first, first + 1);
+      view.part.narrow(axis++, position < 0 ? position + length : position, 1);
       continue;
     }
-    if (item.kind == Item::range) y = slice(y, axis, item.start, item.stop, item.step);
-    if (item.kind == Item::array) picks.push_back({item, shape.rank()});
-    if (item.kind == Item::new_axis) shape.push_back(1);
+    if (item.kind == Item::range) view.part.slice(axis, item.start, item.stop, item.step);
+    if (item.kind == Item::array) picks.push_back({item, view.shape.rank()});
+    if (item.kind == Item::new_axis) {
+      view.shape.push_back(1);
+      view.strides.push_back(0);
+    }
     const int passed = item.kind == Item::ellipsis ? x.rank() - used : item.axes();
-    for (int i = 0; i < passed; ++i) shape.push_back(y.shape()[axis++]);
+    for (int i = 0; i < passed; ++i) view.keep_axis(axis++);
   }
-  y = reshape(y, shape + y.shape().part(axis, y.rank()));
-  return picks.empty() ? y : pick(y, picks, runs > 1);
+  while (axis < x.rank()) view.keep_axis(axis++);
+  return picks.empty() ? view.of(x) : pick(x, view, picks, runs > 1);
 }
 
 }  // namespace

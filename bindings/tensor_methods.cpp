@@ -105,7 +105,6 @@ void add_protocols(py::handle type) {
     if (x.size() == 1) return Tensor(x.array().astype(DType::boolean)).item() != 0;
     throw ValueError("bool: ", x, " is neither true nor false. Reduce it, as with max or min.");
   });
-  def(type, "__float__(self) -> float", "", [](const Tensor& x) { return x.item(); });
   def(type, "__int__(self) -> int", "",
       [](const Tensor& x) { return owned(PyNumber_Long(item(x).ptr())); });
   def(type, "__index__(self) -> int", "", [](const Tensor& x) {

@@ -17,17 +17,29 @@ TensorObject& object_of(py::handle self) { return *reinterpret_cast<TensorObject
 Tensor value_of(py::handle self) { return object_of(self).current(); }
 
 py::object new_object(Tensor value, Parameter parameter) {
-  py::object self = owned(PyObject_New(PyObject, tensor_type));
-  object_of(self).weak_references = nullptr;
-  new (&object_of(self).value) Tensor(std::move(value));
-  new (&object_of(self).parameter) Parameter(std::move(parameter));
+  py::object self = owned(PyObject_GC_New(PyObject, tensor_type));
+  TensorObject& object = object_of(self);
+  object.weak_references = nullptr;
+  object.pullbacks = value.requires_grad() ? CallScope::kept().inc_ref().ptr() : nullptr;
+  new (&object.value) Tensor(std::move(value));
+  new (&object.parameter) Parameter(std::move(parameter));
+  if (object.pullbacks != nullptr) PyObject_GC_Track(self.ptr());  // no other can be in a cycle
   return self;
 }
 
+int traverse(PyObject* self, visitproc visit, void* arg) {
+  Py_VISIT(object_of(self).pullbacks);
+  Py_VISIT(Py_TYPE(self));
+  return 0;
+}
+
 void deallocate(PyObject* self) {
+  PyObject_GC_UnTrack(self);
   if (object_of(self).weak_references != nullptr) PyObject_ClearWeakRefs(self);
+  PyObject* pullbacks = object_of(self).pullbacks;
   object_of(self).~TensorObject();
-  PyObject_Free(self);
+  PyObject_GC_Del(self);
+  Py_XDECREF(pullbacks);
   Py_DECREF(tensor_type);
 }
 
@@ -188,6 +200,7 @@ void add_tensor_type(py::module_& m) {
   PyType_Slot slots[] = {slot(Py_tp_doc, doc),
                          slot(Py_tp_new, refuse_to_construct),
                          slot(Py_tp_dealloc, deallocate),
+                         slot(Py_tp_traverse, traverse),
                          slot(Py_tp_getset, attributes),
                          slot(Py_tp_members, members),
                          slot(Py_tp_hash, PyBaseObject_Type.tp_hash),
@@ -212,7 +225,8 @@ void add_tensor_type(py::module_& m) {
                          slot(Py_nb_inplace_power, without_modulus<in_place<pow>>),
                          slot(Py_nb_inplace_matrix_multiply, in_place<product>),
                          {}};
-  PyType_Spec spec{"pullback.Tensor", sizeof(TensorObject), 0, Py_TPFLAGS_DEFAULT, slots};
+  PyType_Spec spec{"pullback.Tensor", sizeof(TensorObject), 0,
+                   Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC, slots};
   tensor_type = reinterpret_cast<PyTypeObject*>(owned(PyType_FromSpec(&spec)).release().ptr());
   m.attr("Tensor") = tensor_class();
 }

@@ -9,17 +9,6 @@ namespace {
 
 thread_local std::vector<std::unique_ptr<DetectNan>> detectors;
 
-py::object hold(Tape tape) {
-  return py::capsule(new Tape(std::move(tape)), "Tape",
-                     [](void* held) { delete static_cast<Tape*>(held); });
-}
-
-const Tape& held(py::handle capsule) {
-  const void* tape = PyCapsule_GetPointer(capsule.ptr(), "Tape");
-  if (tape == nullptr) throw py::error_already_set();
-  return *static_cast<const Tape*>(tape);
-}
-
 py::object tape_of_run(py::handle f, const std::vector<std::optional<Tensor>>& xs,
                        const std::vector<std::string>& names,
                        const std::optional<Tensor>& cotangent) {
@@ -37,11 +26,11 @@ py::object tape_of_run(py::handle f, const std::vector<std::optional<Tensor>>& x
                     ".");
   };
   const Interruptible interruptible;
-  return hold(tape(function, arguments, cotangent.value_or(none)));
+  return capsule_with(tape(function, arguments, cotangent.value_or(none)));
 }
 
 py::tuple describe_step(py::handle tape, int64_t position) {
-  const Tape::Step& step = held(tape).steps.at(position);
+  const Tape::Step& step = held_in<Tape>(tape).steps.at(position);
   return py::make_tuple(step.op, step.name, step.shape, step.dtype, step.inputs, step.value,
                         step.cotangent, to_tuple(step.gradients));
 }
@@ -73,15 +62,19 @@ const Bindings bindings([](py::module_& m) {
   def(m, "named(x, name) -> Tensor", naming, with_name);
   def(tensor_class(), "named(self, name) -> Tensor", naming, with_name);
 
-  def(m, "_tape(y)", "", [](const Tensor& y) { return hold(tape(y)); });
+  def(m, "_tape(y)", "", [](const Tensor& y) { return capsule_with(tape(y)); });
   def(m, "_tape_of_run(f, xs, names, cotangent)", "", tape_of_run);
-  def(m, "_tape_size(tape) -> int", "", [](py::handle tape) { return held(tape).size(); });
+  def(m, "_tape_size(tape) -> int", "", [](py::handle tape) { return held_in<Tape>(tape).size(); });
   def(m, "_tape_step(tape, position)", "", describe_step);
-  def(m, "_tape_table(tape) -> str", "", [](py::handle tape) { return held(tape).table(); });
-  def(m, "_tape_dot(tape) -> str", "", [](py::handle tape) { return held(tape).to_dot(); });
-  def(m, "_tape_html(tape) -> str", "", [](py::handle tape) { return held(tape).to_html(); });
+  def(m, "_tape_table(tape) -> str", "",
+      [](py::handle tape) { return held_in<Tape>(tape).table(); });
+  def(m, "_tape_dot(tape) -> str", "",
+      [](py::handle tape) { return held_in<Tape>(tape).to_dot(); });
+  def(m, "_tape_html(tape) -> str", "",
+      [](py::handle tape) { return held_in<Tape>(tape).to_html(); });
 
   def(m, "_enter_detect_nan(locate)", "", enter_detect_nan);
+  def(m, "_detect_nan_depth() -> int", "", [] { return detectors.size(); });
   def(m, "_exit_detect_nan()", "", [] {
     if (detectors.empty()) throw RuntimeError("detect_nan: this thread has not entered it.");
     detectors.pop_back();

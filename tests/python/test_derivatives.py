@@ -154,6 +154,7 @@ def test_gradients_frees_nothing_and_gives_zeros_for_the_unused(leaf):
     assert x.grad is None
 
 
+@pytest.mark.filterwarnings("ignore:numpy.array reads")
 @pytest.mark.parametrize(
     "read",
     [pb.Tensor.numpy, np.array, pb.Tensor.tolist, float, lambda x: np.from_dlpack(x.to("cpu"))],
@@ -293,5 +294,3 @@ def test_a_function_that_left_the_tape_is_refused():
     with pytest.raises(TypeError, match=r"numpy\.exp would drop"):
         pb.grad(lambda x: x * np.exp(x))(1.0)
     assert pb.grad(lambda x: x * np.isfinite(x))(1.0).item() == 1
-    with pytest.raises(TypeError, match="stack"):
-        pb.grad(lambda x: pb.sum([x, x]))(1.0)

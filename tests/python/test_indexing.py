@@ -90,3 +90,34 @@ def test_tensors_as_indices(device):
 def test_bad_indices(index, error, device):
     with pytest.raises(error, match="index: "):
         pb.zeros((3, 4), device=device)[index]
+
+
+IDS = np.array([1, 0, 1])
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        (0, 5, 3),
+        (slice(None), slice(2, 4), 3),
+        (0, IDS, -1),
+        (IDS, slice(None, None, -200), IDS),
+        (IDS[:, None], None, IDS, slice(5, 7)),
+        (1, slice(1, None), np.arange(400) == 7),
+    ],
+)
+def test_a_few_elements_are_read_without_a_large_copy(index, device):
+    values = np.random.default_rng(0).normal(size=(2, 300, 400))
+    tape = pb.tape(lambda x: x[index], pb.tensor(values, device=device))
+    whole, *steps = tape
+    np.testing.assert_array_equal(steps[-1].value.numpy(), values[index])
+    assert max(step.value.size for step in steps) == values[index].size
+    counts = np.zeros_like(values)
+    np.add.at(counts, index, 1)
+    np.testing.assert_array_equal(whole.cotangent.numpy(), counts)
+
+
+def test_the_gradient_of_a_lookup_with_millions_of_equal_labels():
+    labels = np.zeros((3000, 3000), np.int32)
+    gradient = pb.grad(lambda colours: colours[labels].mean())(pb.ones((2, 3)))
+    np.testing.assert_allclose(gradient.numpy(), [[1 / 3] * 3, [0] * 3], rtol=1e-6)

@@ -186,3 +186,37 @@ def test_errors_pass_through(draw):
     with pytest.raises(ValueError, match="grid_sample: grid"):
         pbt.grid_sample(draw(1, 1, 2, 2), draw(1, 2, 2, 3))
     assert pb.is_recording()
+
+
+@pytest.mark.parametrize("loss", [torch.abs, torch.sign, torch.square])
+def test_a_gradient_penalty_has_pytorchs_numbers(loss):
+    """The derivative of `sign` is PyTorch's zero tensor, which has no memory."""
+
+    def penalty_gradient(resize):
+        x = torch.linspace(-1, 2, 16, dtype=torch.float64).reshape(1, 1, 4, 4).requires_grad_()
+        (g,) = torch.autograd.grad(loss(resize(x, (3, 3))).sum(), x, create_graph=True)
+        ((g * g).sum() + x.sum()).backward()
+        return x.grad
+
+    expected = penalty_gradient(lambda x, size: F.interpolate(x, size, mode="bilinear"))
+    torch.testing.assert_close(penalty_gradient(pbt.interpolate), expected)
+
+
+def test_an_input_whose_storage_was_freed_and_filled_again():
+    """As sharded training does to a parameter between forward and backward."""
+    values = torch.linspace(1, 2, 1 << 18, dtype=torch.float64)
+    x = values.clone().requires_grad_()
+    kept = []
+
+    def move_storage():
+        x.untyped_storage().resize_(0)
+        kept.append(torch.full_like(values, torch.nan))  # which may take the old memory
+        x.untyped_storage().resize_(values.nbytes)
+        x.data.copy_(values)
+
+    y = pbt.wrap(lambda x: x * x * x)(x).sum()
+    move_storage()
+    (g,) = torch.autograd.grad(y, x, create_graph=True)
+    move_storage()
+    torch.testing.assert_close(g, 3 * values**2)
+    torch.testing.assert_close(torch.autograd.grad(g.sum(), x)[0], 6 * values)

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 import operator
-from collections.abc import Callable, Generator, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 from . import _core
+from ._blocks import Block
 from ._core import Tensor
 
 if TYPE_CHECKING:
     from ._core import TensorLike
-
-_F = TypeVar("_F", bound=Callable[..., Any])
 
 
 def _check_callable(call: str, name: str, f: object) -> None:
@@ -94,8 +91,27 @@ def custom_op(
     return _CustomOp(name, forward, pullback)
 
 
-class no_grad:
-    """Turns off this thread's recording: `with no_grad():`, or `@no_grad()` on a function."""
+class Holder:
+    """Owns a custom op's pullback for the tensors that depend on it: see bindings/pullbacks.h."""
+
+    __slots__ = ("__weakref__", "function")
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+
+
+def make_pull(run: Any, pullbacks: Any) -> Callable[..., tuple[Tensor, ...]]:
+    """The second result of `vjp`."""
+
+    def pull(cotangent: TensorLike | None = None) -> tuple[Tensor, ...]:
+        return tuple(_core._pull(run, pullbacks, cotangent))
+
+    return pull
+
+
+class no_grad(Block):
+    """Turns off this thread's recording: `with no_grad():`, or `@no_grad()` on a function, a
+    generator or a coroutine."""
 
     def __new__(cls, f: Callable[..., Any] | None = None) -> Any:
         self = super().__new__(cls)
@@ -107,26 +123,5 @@ class no_grad:
     def __exit__(self, *exception: object) -> None:
         _core._exit_recording()
 
-    def __call__(self, f: _F) -> _F:
-        _check_callable("no_grad", "what it decorates", f)
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            with self:
-                return f(*args, **kwargs)
-
-        def generate(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
-            # Recording is back on whenever the caller has control.
-            steps = f(*args, **kwargs)
-            resume, message = steps.send, None
-            while True:
-                try:
-                    with self:
-                        item = resume(message)
-                except StopIteration as stop:
-                    return stop.value
-                try:
-                    resume, message = steps.send, (yield item)
-                except BaseException as error:
-                    resume, message = steps.throw, error
-
-        return cast(_F, functools.wraps(f)(generate if inspect.isgeneratorfunction(f) else call))
+    def _depth(self) -> int:
+        return _core._recording_depth()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import linecache
 import os
@@ -11,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import _core
+from ._blocks import Block
 from ._checking import as_variable, with_options
 from ._core import Tensor
 from ._dtypes import DType
@@ -101,7 +101,7 @@ def tape(y: Tensor | Callable[..., Tensor], *xs: Any, cotangent: TensorLike | No
         if xs or cotangent is not None:
             raise TypeError("tape: only a function takes arguments. Use tape(y) or tape(f, *xs).")
         return Tape(_core._tape(y))
-    variables = [as_variable(x) for x in xs]
+    variables = [as_variable("tape", x) for x in xs]
     if all(x is None for x in variables):  # as in tape(f, 3), where 3 can only mean 3.0
         variables = [float(x) if type(x) is int else None for x in xs]
     function = with_options("tape", y, xs)
@@ -120,15 +120,18 @@ def _users_line() -> str:
     return place.encode(errors="backslashreplace").decode()
 
 
-@contextlib.contextmanager
-def detect_nan() -> Iterator[None]:
+class detect_nan(Block):
     """Raises FloatingPointError at the op that first makes a NaN or inf, forward or backward.
 
     The error names the op, its inputs' shapes and the line that recorded it. It watches this
     thread only, and is slow, as it reads every result. It also works as a decorator.
     """
-    _core._enter_detect_nan(_users_line)
-    try:
-        yield
-    finally:
+
+    def __enter__(self) -> None:
+        _core._enter_detect_nan(_users_line)
+
+    def __exit__(self, *exception: object) -> None:
         _core._exit_detect_nan()
+
+    def _depth(self) -> int:
+        return _core._detect_nan_depth()

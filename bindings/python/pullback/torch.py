@@ -42,13 +42,14 @@ class _Run(NamedTuple):
 
     xs: Sequence[Tensor]
     ys: Sequence[Tensor]
+    addresses: Sequence[int]  # of the inputs' memory at the time
 
 
 _Runner = Callable[[Sequence[torch.Tensor]], _Run]
 
 
 def _borrow(x: torch.Tensor) -> Tensor:
-    shared = _core.from_dlpack(x.detach().resolve_neg())
+    shared = _core.from_dlpack(x.detach())
     return _core._parameter(shared) if x.requires_grad and _core.is_recording() else shared
 
 
@@ -83,6 +84,22 @@ def _results(ys: Sequence[Tensor], inputs: Sequence[torch.Tensor], copy: bool) -
     return outputs
 
 
+def _addresses(inputs: Sequence[torch.Tensor]) -> list[int]:
+    return [x.data_ptr() for x in inputs]
+
+
+def _still_valid(run: _Run | None, runner: _Runner, inputs: Sequence[torch.Tensor]) -> _Run:
+    """`run`, or a new one if that is lost or reads memory that the inputs have given up.
+
+    Checkpointing keeps the saved tensors and nothing else, and sharded training frees a
+    parameter's storage after forward and fills a new one before backward.
+    """
+    if run is not None and run.addresses == _addresses(inputs):
+        return run
+    with _crossing(inputs, record=True):
+        return runner(inputs)
+
+
 class _Step(torch.autograd.Function):
     """A run as one of PyTorch's steps. Its backward is another, which gives every order."""
 
@@ -108,15 +125,14 @@ class _Step(torch.autograd.Function):
         inputs, runner = saved[: ctx.count], ctx.runner
         wanted = [i for i in range(ctx.count) if ctx.needs_input_grad[2 + i]]
         given = {i: g for i, g in enumerate(cotangents) if g is not None}
-        run = getattr(carrier, "pullback_run", None)
-        if run is None:  # a hook, such as checkpointing's, kept the tensors and nothing else
-            with _crossing(inputs, record=True):
-                run = runner(inputs)
+        first_run = _still_valid(getattr(carrier, "pullback_run", None), runner, inputs)
 
         def pull(tensors: Sequence[torch.Tensor]) -> _Run:
+            run = _still_valid(first_run, runner, tensors[: len(inputs)])
             gs = [_borrow(g) for g in tensors[len(inputs) :]]
             ys, xs = [run.ys[i] for i in given], [run.xs[i] for i in wanted]
-            return _Run([*run.xs, *gs], _core.gradients(ys, xs, gs, _core.is_recording()))
+            gradients = _core.gradients(ys, xs, gs, _core.is_recording())
+            return _Run([*run.xs, *gs], gradients, _addresses(tensors))
 
         found = dict(zip(wanted, _apply(pull, [*inputs, *given.values()]), strict=True))
         return None, None, *(found.get(i) for i in range(ctx.count))
@@ -192,7 +208,7 @@ def wrap(fn: Callable[..., Any]) -> Callable[..., Any]:
             result_form, ys = _separate(fn(*positional, **keywords), Tensor)
             if not ys:
                 raise TypeError(f"{name}: a wrapped function must give pullback tensors.")
-            return _Run(xs, ys)
+            return _Run(xs, ys, _addresses(tensors))
 
         outputs = _apply(runner, [_widened(x) for x in inputs])
         return _join(result_form, outputs)
