@@ -1,4 +1,4 @@
-// What pullback/_checkpoint.py calls: raw bytes, so that bfloat16 needs no NumPy dtype.
+// Checkpoints.
 #include "pullback/checkpoint.h"
 
 #include "bindings/define.h"
@@ -6,23 +6,50 @@
 namespace pullback::python {
 namespace {
 
+/// Runs `body(the path's bytes)` without the GIL. A refusal by the system becomes an OSError.
+template <class Body>
+auto with_file(py::handle path, const Body& body) {
+  const py::module_ os = py::module_::import("os");
+  const py::object name = os.attr("fspath")(path);
+  const auto bytes = os.attr("fsencode")(name).cast<std::string>();
+  try {
+    const Unlocked unlocked;
+    return body(bytes);
+  } catch (const FileError& error) {
+    errno = error.code.value();
+    PyErr_SetFromErrnoWithFilenameObject(PyExc_OSError, name.ptr());
+    throw py::error_already_set();
+  }
+}
+
+void save_mapping(py::handle tensors, py::handle path) {
+  const Call call("save");
+  if (!py::isinstance(tensors, py::module_::import("collections.abc").attr("Mapping"))) {
+    throw TypeError("tensors must be a dict, but is ", kind_of(tensors), ".");
+  }
+  std::vector<std::string> names;
+  for (const py::handle name : tensors) names.push_back(read<std::string>({name, "each name"}));
+  const auto tensor_named = [&](const std::string& name) {
+    const py::gil_scoped_acquire locked;
+    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+    const py::object value = tensors[py::str(name)];
+    return read<Tensor>({value, text("'", name, "'").c_str()});
+  };
+  with_file(path, [&](const std::string& file) { save_each(names, tensor_named, file); });
+}
+
 const Bindings bindings([](py::module_& m) {
-  def(m, "_checkpoint_limits() -> tuple[int, int]", "",
-      [] { return std::pair(max_header_bytes, max_rank); });
-  def(m, "_save(name, value) -> tuple[Tensor, int, int]", "",
-      [](const std::string& name, py::handle value) {
-        const Call call("save");
-        const Array host = read<Tensor>({value, text("'", name, "'").c_str()}).array().to(Device());
-        return std::tuple(Tensor(host), reinterpret_cast<uintptr_t>(host.data()), host.bytes());
-      });
-  def(m, "_load(data, shape, dtype, device)", "",
-      [](py::handle data, const Shape& shape, DType dtype, Device device) {
-        const Call call("load");
-        const py::buffer_info bytes = py::reinterpret_borrow<py::buffer>(data).request();
-        if (bytes.size * bytes.itemsize != shape.elements() * item_size(dtype)) {
-          throw ValueError("the bytes do not fit ", describe(shape, dtype, device), ".");
-        }
-        return Tensor(Array::from_host(bytes.ptr, shape, dtype, device));
+  def(m, "save(tensors, path)",
+      "Writes a dict of tensors or arrays as a safetensors file.\n\n"
+      "The file is replaced in one step, once all of it is on disk: a save that is killed or "
+      "fails\n"
+      "leaves the previous file whole.",
+      save_mapping);
+  def(m, "load(path, device='cpu') -> dict[str, Tensor]",
+      "The tensors of a safetensors file, by name. Narrow and unsigned integers widen.\n\n"
+      "A damaged file is a ValueError, raised before any tensor is allocated.",
+      [](py::handle path, Device device) {
+        return with_file(path, [&](const std::string& file) { return load(file, device); });
       });
 });
 

@@ -1,14 +1,16 @@
-# The parts of train/ that need a package. Each is built where its package is found. The wheel takes
-# neither, since Python uses safetensors and mpi4py.
+# The parts of train/ that need a package. Each is built where its package is found. The wheel does
+# without MPI, since Python uses mpi4py.
 option(PULLBACK_MPI "Build pullback::mpi where MPI is found" ON)
 
-if(NOT SKBUILD)
-  find_package(nlohmann_json 3.11 QUIET)
-endif()
-set(nlohmann_json_FOUND ${nlohmann_json_FOUND} PARENT_SCOPE)  # for the tests
-if(nlohmann_json_FOUND)
-  target_sources(pullback PRIVATE checkpoint/files.cpp checkpoint/safetensors.cpp)
-  target_link_libraries(pullback PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+# Where the system has no nlohmann-json, a wheel's build finds the one that it installed from PyPI.
+list(TRANSFORM CMAKE_PREFIX_PATH APPEND /nlohmann_json/include OUTPUT_VARIABLE pypi_folders)
+find_path(NLOHMANN_JSON_INCLUDE nlohmann/json.hpp PATHS ${pypi_folders})
+if(NLOHMANN_JSON_INCLUDE)
+  target_sources(pullback PRIVATE
+    checkpoint/files.cpp checkpoint/header.cpp checkpoint/safetensors.cpp)
+  target_include_directories(pullback SYSTEM PRIVATE ${NLOHMANN_JSON_INCLUDE})
+elseif(PULLBACK_PYTHON)
+  message(FATAL_ERROR "The Python module needs nlohmann-json (nlohmann-json3-dev on Debian)")
 else()
   message(STATUS "No nlohmann-json: save and load are left out of the C++ library")
   target_sources(pullback PRIVATE checkpoint/absent.cpp)

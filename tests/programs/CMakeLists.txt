@@ -7,7 +7,7 @@ if(TARGET pullback::mpi)
   target_link_libraries(ranks PRIVATE pullback::mpi)
 endif()
 
-if(NOT nlohmann_json_FOUND)
+if(NOT NLOHMANN_JSON_INCLUDE)
   set_source_files_properties(../cpp/checkpoint_test.cpp TARGET_DIRECTORY pullback_tests
     PROPERTIES HEADER_FILE_ONLY ON)
 endif()

@@ -131,16 +131,6 @@ def test_a_save_without_room_fails_and_leaves_only_the_previous_file(path):
     assert list(path.parent.iterdir()) == [path]
 
 
-def test_data_is_synced_before_the_rename_and_the_folder_after(path, monkeypatch):
-    synced = []
-    monkeypatch.setattr(os, "fsync", lambda fd: synced.append((os.fstat(fd), path.exists())))
-    pb.save({"w": pb.ones((3,))}, path)
-    assert [(status.st_ino, status.st_size, there) for status, there in synced] == [
-        (path.stat().st_ino, path.stat().st_size, False),
-        (path.parent.stat().st_ino, path.parent.stat().st_size, True),
-    ]
-
-
 def test_links_and_permissions_are_kept(path):
     link = path.with_name("latest")
     link.symlink_to(path.name)
@@ -240,3 +230,82 @@ pb.load(sys.argv[1])
 def test_any_byte_but_zero_is_true(path):
     path.write_bytes(file_with(bytes(8) + b"\0\1\2\xff\0\0\0\0", dtype="BOOL", shape=[8]))
     assert pb.load(path)["second"].sum().item() == 3
+
+
+STREAMING = """
+import resource, sys
+import numpy as np
+import pullback as pb
+
+def allow(megabytes):
+    used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (used + (megabytes << 20), resource.RLIM_INFINITY))
+
+pb.set_num_threads(1)
+"""
+
+
+@pytest.mark.parametrize(
+    ("state", "room"),
+    [
+        ("{'w': pb.ones(64 << 20)}", 8),
+        ("{str(i): np.ones((1000 + 200 * i, 1000), '>f4').T for i in range(16)}", 32),
+    ],
+)
+def test_saving_needs_at_most_one_tensor_of_memory(state, room, path):
+    program = f"state = {state}; allow({room}); pb.save(state, sys.argv[1])"
+    succeed(sys.executable, "-c", STREAMING + program, path)
+    assert path.stat().st_size > 4 * room << 20
+
+
+def test_loading_needs_no_second_copy_and_is_refused_without_room(path):
+    pb.save({"w": pb.ones(64 << 20)}, path)
+    program = """
+allow(128)
+try:
+    pb.load(sys.argv[1])
+except MemoryError as error:
+    print(error)
+allow(256 + 16)
+print(pb.load(sys.argv[1])["w"].mean().item())
+"""
+    printed = succeed(sys.executable, "-c", STREAMING + program, path)
+    assert printed.startswith("load: there is no room") and printed.endswith("1.0\n")
+
+
+def test_a_lazy_mapping_is_saved_and_one_that_changes_is_refused(path):
+    np.savez(path.with_name("arrays.npz"), a=np.arange(3), b=np.eye(2))
+    pb.save(np.load(path.with_name("arrays.npz")), path)
+    assert pb.load(path)["a"].tolist() == [0, 1, 2]
+
+    class Growing(dict):
+        def __getitem__(self, name):
+            self[name] = [*self.get(name), 1.0]
+            return self.get(name)
+
+    with pytest.raises(ValueError, match="'w' changed"):
+        pb.save(Growing(w=[]), path)
+    assert pb.load(path).keys() == {"a", "b"}
+
+
+def test_odd_paths(tmp_path):
+    latin = os.fsencode(tmp_path) + b"/caf\xe9"
+    with pytest.raises(FileNotFoundError) as caught:
+        pb.load(latin)
+    assert (caught.value.errno, caught.value.filename) == (errno.ENOENT, latin)
+    pb.save({"w": [1.0]}, os.fsdecode(latin))
+    assert pb.load(latin)["w"].item() == 1
+    os.truncate(latin, 3)
+    with pytest.raises(ValueError, match="damaged"):
+        pb.load(latin)
+    with pytest.raises(ValueError, match="null character"):
+        pb.save({}, f"{tmp_path}/cut\0off")
+    assert len(os.listdir(tmp_path)) == 1
+
+
+def test_fields_that_are_not_known_are_skipped_and_a_repeated_name_is_refused(path):
+    path.write_bytes(file_with(note={"shape": ["any", None]}, more=[1.5]))
+    assert pb.load(path).keys() == {"first", "second"}
+    path.write_bytes(file_with().replace(b'"second"', b'"first" '))
+    with pytest.raises(ValueError, match="two tensors named 'first'"):
+        pb.load(path)

@@ -7,7 +7,7 @@
 #include <filesystem>
 #include <random>
 
-#include "pullback/error.h"
+#include "pullback/checkpoint.h"
 
 namespace pullback {
 namespace {
@@ -16,7 +16,13 @@ namespace fs = std::filesystem;
 
 [[noreturn]] void fail(const char* action, const std::string& name,
                        const std::error_code& code = {errno, std::generic_category()}) {
-  throw RuntimeError("cannot ", action, " '", name, "': ", code.message(), ".");
+  throw FileError(action, name, code);
+}
+
+/// The system would stop reading the path at a null character, and so open another file.
+const std::string& checked_path(const std::string& path) {
+  if (path.find('\0') == std::string::npos) return path;
+  throw ValueError("the path has a null character after '", path.c_str(), "'. Remove it.");
 }
 
 /// Where a chain of links ends, even if nothing is there yet.
@@ -28,7 +34,8 @@ fs::path followed(const fs::path& path) {
 }  // namespace
 
 File::File(const std::string& path, int flags, std::string name)
-    : name_(std::move(name)), descriptor_(open(path.c_str(), flags | O_CLOEXEC, 0666)) {
+    : name_(std::move(name)),
+      descriptor_(open(checked_path(path).c_str(), flags | O_CLOEXEC, 0666)) {
   if (descriptor_ < 0) fail("open", name_);
 }
 
@@ -62,8 +69,8 @@ void File::sync() const {
   if (fsync(descriptor_) != 0) fail("write", name_);
 }
 
-void replace_file(const std::string& path, std::span<const std::string_view> pieces) try {
-  const fs::path target = followed(path), folder = target.parent_path();
+void replace_file(const std::string& path, const std::function<void(const File&)>& write) try {
+  const fs::path target = followed(checked_path(path)), folder = target.parent_path();
   const fs::file_status previous = fs::status(target);
   if (fs::exists(previous) && !fs::is_regular_file(previous)) {
     throw ValueError("'", path, "' is not a regular file.");
@@ -74,7 +81,7 @@ void replace_file(const std::string& path, std::span<const std::string_view> pie
   const File file(draft, O_WRONLY | O_CREAT | O_EXCL, path);
   try {
     if (fs::exists(previous)) fs::permissions(draft, previous.permissions());
-    for (const std::string_view piece : pieces) file.write(piece);
+    write(file);
     file.sync();
     fs::rename(draft, target);
   } catch (...) {

@@ -1,8 +1,8 @@
-// Reading a file, and replacing one safely. Failures are RuntimeErrors that name the path.
+// Reading a file, and replacing one safely. Failures are FileErrors.
 #pragma once
 
 #include <cstdint>
-#include <span>
+#include <functional>
 #include <string>
 #include <string_view>
 
@@ -29,8 +29,8 @@ class File {
   int descriptor_;
 };
 
-/// Writes the pieces beside `path` and renames them onto it, so that `path` is whole at all times.
+/// Has `write` fill a file beside `path` and renames that onto it, so that `path` is always whole.
 /// A symbolic link is followed, and the permissions of the previous file are kept.
-void replace_file(const std::string& path, std::span<const std::string_view> pieces);
+void replace_file(const std::string& path, const std::function<void(const File&)>& write);
 
 }  // namespace pullback

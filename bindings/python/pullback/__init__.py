@@ -11,8 +11,6 @@ from ._checking import Finding as Finding
 from ._checking import GradcheckError as GradcheckError
 from ._checking import Report as Report
 from ._checking import gradcheck as gradcheck
-from ._checkpoint import load as load
-from ._checkpoint import save as save
 from ._core import *  # noqa: F403
 from ._core import __version__ as __version__
 from ._derivatives import custom_op as custom_op

@@ -1,0 +1,27 @@
+// The header of a safetensors file.
+//
+// The file is 8 bytes that give the header's length, the header, and the tensors' bytes without
+// gaps. The header is JSON: {name: {"dtype", "shape", "data_offsets"}}.
+#pragma once
+
+#include <vector>
+
+#include "core/foreign.h"
+#include "train/checkpoint/files.h"
+
+namespace pullback {
+
+struct StoredTensor {
+  std::string name;
+  Encoding encoding;
+  Shape shape;
+  int64_t begin = 0, end = 0;  // bytes of the data
+};
+
+/// The tensors in the order of their bytes, which are checked to fill the rest of the file exactly.
+std::vector<StoredTensor> read_header(const std::string& path, const File& file);
+
+/// All of a file up to its data, for tensors that follow in this order.
+std::string write_header(const std::vector<StoredTensor>& tensors);
+
+}  // namespace pullback
