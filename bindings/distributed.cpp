@@ -24,6 +24,9 @@ namespace {
 const Bindings bindings([](py::module_& m) {
   def(m, "_broadcast_parameters(params, group)", "", distributed::broadcast_parameters);
   def(m, "_average_gradients(params, group)", "", distributed::average_gradients);
+  def(m, "_has_launcher() -> bool", "", distributed::has_launcher);
+  def(m, "_check_world_size(size)", "",
+      [](int64_t size) { distributed::check_world_size(static_cast<int>(size)); });
   def(m, "_leave(group) -> bool", "", distributed::leave);
 });
 

@@ -22,11 +22,21 @@ endif()
 
 add_test(NAME pullback_tests COMMAND pullback_tests --gtest_brief=1)
 
-# The line above tests the best build that the processor runs. These test the kernels of the others.
+# These replace the allocator and some system calls, and so are a program of their own.
+file(GLOB system_sources CONFIGURE_DEPENDS system/*.cpp)
+add_executable(pullback_system_tests ${system_sources} cpp/support.cpp)
+target_include_directories(pullback_system_tests PRIVATE ${PROJECT_SOURCE_DIR})
+target_link_libraries(pullback_system_tests PRIVATE pullback GTest::gtest_main ${CMAKE_DL_LIBS})
+target_compile_options(pullback_system_tests PRIVATE -O0)
+if(NLOHMANN_JSON_INCLUDE)
+  add_test(NAME pullback_system_tests COMMAND pullback_system_tests --gtest_brief=1)
+endif()
+
+# pullback_tests runs the best build that the processor runs. These test the kernels of the others.
 foreach(set baseline avx2)
   if(TARGET pullback_cpu_${set})
     add_test(NAME kernels_${set} COMMAND pullback_tests --gtest_brief=1
-      --gtest_filter=Catalogue.*:Required*:*Faults.*:-*ThirdOrder*)
+      --gtest_filter=Catalogue.*:Required*:*Faults.*:LongSums.*:LargeSizes.*:-*ThirdOrder*)
     set_tests_properties(kernels_${set} PROPERTIES ENVIRONMENT PULLBACK_CPU=${set}
       SKIP_REGULAR_EXPRESSION "this processor runs only")
   endif()

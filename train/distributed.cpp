@@ -1,5 +1,6 @@
 #include "pullback/distributed.h"
 
+#include <cstdlib>
 #include <cstring>
 
 #include "ops/support.h"
@@ -98,7 +99,31 @@ void average_in(DType dtype, const std::vector<Parameter>& parameters, const Gro
   }
 }
 
+/// Where launchers put a process's rank: those of Open MPI, of MPICH and Intel MPI (with and
+/// without -pmi-port), of MVAPICH and of Cray.
+constexpr const char* rank_variables[] = {"PMIX_RANK",   "OMPI_COMM_WORLD_RANK", "PMI_RANK",
+                                          "PMI_ID",      "MV2_COMM_WORLD_RANK",  "MPIRUN_RANK",
+                                          "PALS_RANKID", "ALPS_APP_PE"};
+constexpr const char* size_variables[] = {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE",
+                                          "MV2_COMM_WORLD_SIZE"};
+
 }  // namespace
+
+bool has_launcher() {
+  const auto is_set = [](const char* name) { return std::getenv(name) != nullptr; };
+  return std::any_of(std::begin(rank_variables), std::end(rank_variables), is_set);
+}
+
+void check_world_size(int size) {
+  const auto check = [&](const char* name, int if_alone) {
+    const char* value = std::getenv(name);
+    if (size > 1 || value == nullptr || std::strtol(value, nullptr, 10) <= if_alone) return;
+    throw RuntimeError("distributed: ", name, " is ", value, ", but MPI sees only this process. ",
+                       "Start the program with the launcher of the MPI library that it uses.");
+  };
+  for (const char* name : rank_variables) check(name, 0);
+  for (const char* name : size_variables) check(name, 1);
+}
 
 void broadcast_parameters(const std::vector<Parameter>& parameters, const Group& group) {
   const Call call(action_names[broadcasting]);

@@ -1,12 +1,26 @@
 #include "pullback/nn.h"
 
 #include <cmath>
+#include <cstring>
+#include <unordered_map>
+#include <unordered_set>
 
 #include "ops/sliding.h"
 #include "pullback/matmul.h"
 #include "pullback/point_cloud.h"
 
 namespace pullback {
+namespace {
+
+/// Tells one parameter from another, whatever it is called.
+const Node* identity(const Parameter& parameter) { return parameter.value().node().get(); }
+
+bool have_same_bits(const Tensor& a, const Tensor& b) {
+  const Array x = a.array().to(Device()), y = b.array().to(Device());
+  return std::memcmp(x.data(), y.data(), x.bytes()) == 0;
+}
+
+}  // namespace
 
 StateDict state_dict(const NamedParameters& parameters) {
   StateDict state;
@@ -20,8 +34,32 @@ StateDict state_dict(const NamedParameters& parameters) {
 
 void load_state_dict(const NamedParameters& parameters, const StateDict& state) {
   const Call call("load_state_dict");
-  check_state(state_dict(parameters), state);
-  for (const auto& [name, parameter] : parameters) parameter.assign(state.at(name));
+  // A shared parameter has several names, of which the state needs only one.
+  std::unordered_map<const Node*, std::string> given_name;
+  for (const auto& [name, parameter] : parameters) {
+    if (state.contains(name)) given_name.emplace(identity(parameter), name);
+  }
+  StateDict wanted = state_dict(parameters);
+  for (const auto& [name, parameter] : parameters) {
+    if (!state.contains(name) && given_name.contains(identity(parameter))) wanted.erase(name);
+  }
+  check_state(wanted, state);
+
+  StateDict fitted;  // all are converted before any is assigned, in case memory runs out
+  for (const auto& [name, now] : wanted) {
+    fitted[name] = Tensor(state.at(name).array().to(now.device()).astype(now.dtype()));
+  }
+  for (const auto& [name, parameter] : parameters) {
+    const std::string& first = given_name.at(identity(parameter));
+    if (name != first && fitted.contains(name) && !have_same_bits(fitted[name], fitted[first])) {
+      throw ValueError("'", first, "' and '", name, "' name one shared parameter, but the state ",
+                       "gives them different values. Leave one of them out.");
+    }
+  }
+  for (const auto& [name, parameter] : parameters) {
+    if (const auto found = fitted.find(name); found != fitted.end())
+      parameter.assign(found->second);
+  }
 }
 
 void check_state(const StateDict& wanted, const StateDict& given) {
@@ -65,8 +103,9 @@ NamedParameters Module::named_parameters() const {
 
 std::vector<Parameter> Module::parameters() const {
   std::vector<Parameter> distinct;
+  std::unordered_set<const Node*> seen;
   for (const auto& [name, parameter] : named_parameters()) {
-    if (std::count(distinct.begin(), distinct.end(), parameter) == 0) distinct.push_back(parameter);
+    if (seen.insert(identity(parameter)).second) distinct.push_back(parameter);
   }
   return distinct;
 }

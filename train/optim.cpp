@@ -1,6 +1,7 @@
 #include "pullback/optim.h"
 
 #include <cmath>
+#include <unordered_set>
 
 #include "ops/support.h"
 #include "pullback/creation.h"
@@ -33,8 +34,9 @@ Optimizer::Optimizer(const char* name, std::vector<Parameter> parameters, double
   checked("lr", lr);
   checked("weight_decay", weight_decay);
   if (parameters_.empty()) throw ValueError("needs at least one parameter.");
+  std::unordered_set<const Node*> leaves;
   for (const Parameter& parameter : parameters_) {
-    if (std::count(parameters_.begin(), parameters_.end(), parameter) > 1) {
+    if (!leaves.insert(parameter.value().node().get()).second) {
       throw ValueError("the parameter ", parameter.value(), " is listed twice.");
     }
     const Tensor value = parameter.value(), start = zeros_like(value, widened(value.dtype()));
@@ -47,13 +49,17 @@ void Optimizer::step() {
   checked("lr", lr);
   for (size_t i = 0; i < parameters_.size(); ++i) {
     const Tensor gradient = parameters_[i].grad(), stored = parameters_[i].value();
-    if (!gradient) continue;
     History& history = histories_[i];
-    for (Tensor& average : history.averages) average = beside(stored, average);
+    if (!gradient || (history.applied && history.applied.data() == gradient.array().data()))
+      continue;
+    History next{history.steps + 1, history.averages, gradient.array()};
+    for (Tensor& average : next.averages) average = beside(stored, average);
     const Tensor value = beside(stored, stored), wide = beside(stored, gradient);
     const Tensor decayed = weight_decay_ == 0 ? wide : wide + weight_decay_ * value;
-    parameters_[i].assign(value - change(decayed, history.averages, ++history.steps));
+    parameters_[i].assign(value - change(decayed, next.averages, next.steps));
+    history = std::move(next);
   }
+  for (History& history : histories_) history.applied = {};
 }
 
 void Optimizer::zero_grad() const {

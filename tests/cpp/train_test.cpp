@@ -25,6 +25,20 @@ TEST(Random, DistributionsHaveTheirMoments) {
   EXPECT_TRUE(near(arange(100), order));
 }
 
+TEST(Random, UniformStaysInItsRangeInEveryDtype) {
+  for (const DType dtype : float_dtypes) {
+    for (const auto& [low, high] :
+         {std::pair(0.9, 1.1), {-1.1, -0.9}, {-1e-7, 1e-7}, {0.7, 0.71}}) {
+      const Tensor draws = Random(0).uniform({20'000}, low, high, dtype, test_device());
+      EXPECT_GE(min(draws).item(), low) << to_text(dtype);
+      EXPECT_LT(max(draws).item(), high) << to_text(dtype);
+      EXPECT_NEAR(mean(astype(draws, DType::float64)).item(), (low + high) / 2, (high - low) / 50);
+    }
+  }
+  EXPECT_ERROR(ValueError, "no number", Random().uniform({1}, 1.001, 1.002, DType::bfloat16));
+  EXPECT_ERROR(ValueError, "does not fit", Random().uniform({1}, 0, 1e5, DType::float16));
+}
+
 TEST(Random, StreamDependsOnlyOnItsState) {
   Random random(7), restored(8);
   const Tensor first = random.normal({50'000});
@@ -62,14 +76,26 @@ TEST(Module, LoadsAllOfAStateOrNothing) {
   const Net net(0), other(1);
   const Tensor x = make({1, 2}, {1, 2}), before = net(x);
   StateDict missing = other.state_dict(), extra = missing, misshapen = missing;
-  missing.erase("tied");
+  missing.erase("hidden.weight");
   extra["spare"] = x;
   misshapen["tied"] = x;
-  EXPECT_ERROR(ValueError, "'tied' is missing", net.load_state_dict(missing));
+  EXPECT_ERROR(ValueError, "'hidden.weight' is missing", net.load_state_dict(missing));
   EXPECT_ERROR(ValueError, "'spare'", net.load_state_dict(extra));
   EXPECT_ERROR(ValueError, "'tied' must be", net.load_state_dict(misshapen));
   EXPECT_TRUE(same_bits(net(x), before));
   net.load_state_dict(other.state_dict());
+  EXPECT_TRUE(same_bits(net(x), other(x)));
+}
+
+TEST(Module, ASharedParameterNeedsOneNameOrTwoThatAgree) {
+  const Net net(0), other(1);
+  const Tensor x = make({1, 2}, {1, 2}), before = net(x);
+  StateDict state = other.state_dict();
+  state["tied"] = state["tied"] + 1;
+  EXPECT_ERROR(ValueError, "'tied' name one shared parameter", net.load_state_dict(state));
+  EXPECT_TRUE(same_bits(net(x), before));
+  state.erase("tied");
+  net.load_state_dict(state);
   EXPECT_TRUE(same_bits(net(x), other(x)));
 }
 

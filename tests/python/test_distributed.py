@@ -1,6 +1,8 @@
 """Two ranks under mpirun, on this machine's loopback interface and shared memory."""
 
+import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -99,3 +101,25 @@ def test_a_cpp_rank_that_fails_ends_the_job(how):
     result = run(built("tests/programs/ranks"), how, ranks=2)
     assert result.returncode != 0
     assert result.stdout == ""
+
+
+@pytest.mark.skipif(not shutil.which("mpiexec.mpich"), reason="needs MPICH")
+@pytest.mark.parametrize("how", [[], ["-pmi-port"]])
+def test_mpich_starts_one_group(how, tmp_path):
+    # mpi4py asks for MPICH by its upstream name, which Debian changes.
+    for library in Path("/usr/lib").glob("*/libmpich.so.12"):
+        (tmp_path / "libmpi.so.12").symlink_to(library)
+    program = "import pullback as pb; print('size', pb.distributed.size(), flush=True)"
+    launcher = ["mpiexec.mpich", "-launcher", "fork", "-localhost", "127.0.0.1", *how, "-n", 2]
+    settings = ["env", f"LD_LIBRARY_PATH={tmp_path}", "MPI4PY_MPIABI=mpich", "UCX_TLS=self,sm"]
+    printed = succeed(*launcher, *settings, sys.executable, "-c", program, timeout=120)
+    assert printed.count("size") == printed.count("2") == 2
+
+
+def test_the_launcher_of_another_mpi_is_refused():
+    """Such a launcher only sets its variables, and MPI then starts as if alone."""
+    program = "import pullback as pb; pb.distributed.size()"
+    for command in [sys.executable, "-c", program], [built("tests/programs/ranks")]:
+        result = run("env", "PMI_ID=1", *command, ranks=1)
+        assert result.returncode != 0
+        assert "PMI_ID is 1, but MPI sees only this process" in result.stderr

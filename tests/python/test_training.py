@@ -159,3 +159,18 @@ def test_python_exits_cleanly_while_a_daemon_thread_computes(run_python):
         threading.Thread(target=work, daemon=True).start()
         print(started.wait())
     """).split() == ["True"]
+
+
+def test_a_shared_parameter_loads_from_either_name_and_refuses_two_values():
+    model = pb.nn.Module()
+    model.encoder = model.decoder = pb.nn.Linear(1, 1, bias=False)
+    for value, name in enumerate(["encoder.weight", "decoder.weight"]):
+        model.load_state_dict({name: [[float(value)]]})
+        assert model.encoder.weight.item() == value
+    with pytest.raises(ValueError, match=r"'encoder\.weight' and 'decoder\.weight'.*different"):
+        model.load_state_dict({"encoder.weight": [[2.0]], "decoder.weight": [[3.0]]})
+    with pytest.raises(ValueError, match="missing"):
+        model.load_state_dict({})
+    assert model.encoder.weight.item() == 1
+    model.load_state_dict({"encoder.weight": [[np.nan]], "decoder.weight": [[np.nan]]})
+    assert np.isnan(model.encoder.weight.item())

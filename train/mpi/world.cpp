@@ -32,7 +32,7 @@ Group* join() {
   MPI_Initialized(&started);
   if (started == 0) {
     // Without a launcher MPI would start a daemon and open ports, only to serve one process.
-    if (std::getenv("PMIX_RANK") == nullptr && std::getenv("PMI_RANK") == nullptr) return group;
+    if (!has_launcher()) return group;
     int provided = 0;
     MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided);
     on_exit(finish, nullptr);
@@ -43,6 +43,7 @@ Group* join() {
   MPI_Comm_set_errhandler(ours, MPI_ERRORS_ARE_FATAL);
   MPI_Comm_rank(ours, &group->rank);
   MPI_Comm_size(ours, &group->size);
+  check_world_size(group->size);
   group->all_reduce = [ours](void* data, int count, DType dtype) {
     MPI_Datatype type = dtype == DType::float32   ? MPI_FLOAT
                         : dtype == DType::float64 ? MPI_DOUBLE

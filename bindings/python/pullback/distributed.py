@@ -7,7 +7,6 @@ If they do not, or one has left, every rank gets an error and none waits.
 from __future__ import annotations
 
 import atexit
-import os
 import sys
 from collections.abc import Iterable
 from functools import cache
@@ -56,13 +55,14 @@ _keys: list[int] = []
 @cache
 def _world() -> _Group:
     # Without a launcher MPI would start a daemon and open ports, only to serve one process.
-    if "mpi4py.MPI" not in sys.modules and not {"PMIX_RANK", "PMI_RANK"} & os.environ.keys():
+    if "mpi4py.MPI" not in sys.modules and not _core._has_launcher():
         return _Group(0, 1, None)
     try:
         from mpi4py import MPI
     except ModuleNotFoundError as error:
         raise RuntimeError("pullback.distributed needs mpi4py. Install it with pip.") from error
 
+    _core._check_world_size(MPI.COMM_WORLD.size)
     ours = MPI.COMM_WORLD.Dup()  # a copy, so that our messages never meet the program's own
 
     def all_reduce(data: memoryview, dtype: str) -> None:

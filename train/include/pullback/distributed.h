@@ -18,6 +18,12 @@ struct Group {
   std::function<void(void* data, int count, DType dtype)> all_reduce;
 };
 
+/// Whether the environment shows that a launcher such as mpirun started this process.
+bool has_launcher();
+/// Throws if the launcher started several processes and yet MPI's world has one, as happens when
+/// the launcher belongs to another MPI library. Each process would then train alone.
+void check_world_size(int size);
+
 /// The processes that mpirun started or, without a launcher, this one alone. It starts MPI unless
 /// the program has, and then also ends it at exit, aborting the job if the status is not 0.
 /// Only this function needs the component pullback::mpi.

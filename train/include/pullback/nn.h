@@ -14,7 +14,8 @@ using NamedParameters = std::vector<std::pair<std::string, Parameter>>;
 
 /// The parameters' values, as constants.
 StateDict state_dict(const NamedParameters& parameters);
-/// Needs exactly these names, with these shapes, and changes nothing unless all fit.
+/// Needs exactly these names, with these shapes, and changes nothing unless all fit. A parameter
+/// with several names needs any one of them, and those that are given must agree.
 void load_state_dict(const NamedParameters& parameters, const StateDict& state);
 /// Throws unless `given` has the names and shapes of `wanted`.
 void check_state(const StateDict& wanted, const StateDict& given);

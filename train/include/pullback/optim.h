@@ -9,7 +9,8 @@ class Optimizer {
  public:
   virtual ~Optimizer() = default;
 
-  /// Updates each parameter that has a gradient.
+  /// Updates each parameter that has a gradient. If memory runs out on the way, calling it again
+  /// updates only those that it had not reached.
   void step();
   void zero_grad() const;
   /// "lr", and for parameter i "i.step" and its running averages, such as "i.exp_avg".
@@ -31,6 +32,7 @@ class Optimizer {
   struct History {
     int64_t steps = 0;
     std::vector<Tensor> averages;
+    Array applied = {};  // the gradient that an unfinished `step` has already used
   };
   std::vector<Parameter> parameters_;
   double weight_decay_;
