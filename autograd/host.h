@@ -37,6 +37,10 @@ inline double largest(const Values& values) {
   return most;
 }
 
+inline int64_t count_finite(const Values& values) {
+  return std::count_if(values.begin(), values.end(), [](double x) { return std::isfinite(x); });
+}
+
 /// The index of the element at a row-major offset.
 inline Shape unravel(int64_t offset, const Shape& shape) {
   Shape index = shape;

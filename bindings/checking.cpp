@@ -5,7 +5,7 @@
 namespace pullback::python {
 namespace {
 
-/// Carries Ctrl-C past the checker, which takes an ordinary error for the edge of f's domain.
+/// Carries Ctrl-C or MemoryError past the checker, to which an error is the edge of f's domain.
 struct Interruption {
   std::exception_ptr error;
 };
@@ -56,7 +56,7 @@ py::tuple run_gradcheck(py::handle f, const std::vector<std::optional<Tensor>>& 
     try {
       return read_outputs("gradcheck", f(*to_tuple(arguments)));
     } catch (const py::error_already_set& error) {
-      if (error.matches(PyExc_Exception)) throw;
+      if (error.matches(PyExc_Exception) && !error.matches(PyExc_MemoryError)) throw;
       throw Interruption{std::current_exception()};
     }
   };
@@ -64,7 +64,7 @@ py::tuple run_gradcheck(py::handle f, const std::vector<std::optional<Tensor>>& 
     const Report report = gradcheck(function, xs, options);
     return py::make_tuple(report.ok, describe_findings(report.failures),
                           describe_findings(report.kinks), report.repeatable, report.culprit,
-                          report.evaluations, report.message);
+                          report.evaluations, report.message, report.unchecked);
   } catch (const Interruption& interruption) {
     std::rethrow_exception(interruption.error);
   }

@@ -1,110 +1,93 @@
 // Judges the derivatives by one element.
+#include <numeric>
+
 #include "autograd/check/examiner.h"
 
 namespace pullback::check {
 namespace {
 
+/// An element counts as checked if a gradient that is off by a tenth, either way, would fail.
+constexpr double coarsest_check = 1 / 11.0;
+/// A slope that is known to this share of itself is good enough to choose between two ladders.
+constexpr double well_known = 1e-2;
+
 double power_of_two_below(double size) { return std::ldexp(1.0, std::ilogb(size)); }
 
-double severity(const Verdict& verdict) {
-  if (verdict.miss == 0) return 0;
-  return std::isnan(verdict.miss) ? infinity : verdict.miss / verdict.allowance;
+double longest(const Direction& direction) {
+  const auto size = [](Move move) { return std::abs(move.amount); };
+  return size(std::ranges::max(direction, {}, size));
 }
 
-/// The output with the highest score, and the first of several.
-template <class Score>
-int64_t best_output(const Slopes& slopes, const Score& score) {
-  const auto lower = [&](const Slope& a, const Slope& b) { return score(a) < score(b); };
-  return std::max_element(slopes.begin(), slopes.end(), lower) - slopes.begin();
+double length_of(const Direction& direction) {
+  return std::accumulate(direction.begin(), direction.end(), 0.0,
+                         [](double sum, Move move) { return sum + std::abs(move.amount); });
 }
 
 }  // namespace
 
-Examiner::Examiner(const Subject& subject, int input, Dice& dice)
-    : subject_(subject),
-      input_(input),
-      dice_(dice),
-      shape_(subject.base().xs[input].shape()),
-      x_(to_host(subject.base().xs[input])) {
-  Values sizes;
-  for (const double x : x_) {
-    if (std::isnormal(x)) sizes.push_back(std::abs(x));
-  }
-  if (!sizes.empty()) {
-    std::nth_element(sizes.begin(), sizes.begin() + std::ssize(sizes) / 2, sizes.end());
-    typical_ = sizes[sizes.size() / 2];
-  }
-  for (const int which : {0, 1}) {
-    gradients_[which] = subject.pull(subject.cotangents()[which], input);
-  }
-  setup_ = {Resolution::of(subject.narrowest(input, x_, random_direction(true, false))),
-            subject.magnitude()};
-}
-
-double Examiner::scale_of(int64_t element) const {
-  return std::isnormal(x_[element]) ? std::abs(x_[element]) : typical_;
-}
-
-Ladder::Setup Examiner::setup_for(const Direction& direction) const {
-  Ladder::Setup setup = setup_;
-  setup.exact_steps = direction.elements.size() == 1 && setup.resolution.dtype == DType::float64;
+Ladder Examiner::ladder(const Direction& direction, Ladder::Curve curve,
+                        const Values* origin) const {
+  const bool is_float64 = resolution.dtype == DType::float64;
   // An element that happens to be small may still need steps of an ordinary size.
-  setup.reach = std::clamp(std::max(1.0, typical_) / largest(direction.amounts), 1.0, 0x1p20);
-  setup.reach *= setup.resolution.dtype == DType::float64 ? 0.5 : 2;
-  return setup;
-}
-
-Ladder Examiner::ladder(const Direction& direction, double stretch) const {
-  Ladder::Setup setup = setup_for(direction);
-  setup.stretch = stretch;
-  const auto curve = [this, &direction](double t) {
-    const auto run = subject_.run_at(input_, x_, direction, t);
-    return run ? subject_.flat(run->ys) : Values();
+  constexpr double furthest = 0x1p20;
+  const double reach = std::max(1.0, x.typical) / longest(direction);
+  const auto outputs = [this, &direction](double t) {
+    const auto run = subject.run_at(input, x.values, direction, t);
+    return run ? run->y : Values();
   };
-  return {curve, subject_.y(), setup};
+  return {curve ? std::move(curve) : outputs,
+          origin != nullptr ? *origin : subject.base.y,
+          {resolution, subject.magnitude, std::clamp(reach, 1.0, furthest) * (is_float64 ? 0.5 : 2),
+           is_float64 && direction.size() == 1}};
 }
 
-Verdict Examiner::judge(const Slopes& slopes, const Values& cotangent, const Direction& direction,
-                        double tolerance) const {
-  return {slopes, cotangent, direction.along(subject_.pull(cotangent, input_)), tolerance};
-}
-
-Values Examiner::one_hot(int64_t output) const {
-  Values unit(subject_.y().size());
-  unit[output] = 1;
-  return unit;
+Verdict Examiner::judge(const Trial& trial, const Values& cotangent, double tolerance) const {
+  return {trial.slopes, cotangent, along(trial.direction, subject.pull(cotangent, input)),
+          tolerance};
 }
 
 /// A random cotangent under which every output is about equally uncertain, so that a large, noisy
 /// or kinked output hides nothing about a small one.
-Values Examiner::balanced(const Slopes& slopes, int which) const {
+Values Examiner::balanced(const Slopes& slopes) const {
   const auto doubt = [&](const Slope& slope) {
-    return slope.error + (slope.high - slope.low) + resolution().goal * slope.size();
+    return slope.error + (slope.high - slope.low) + resolution.goal * slope.size();
   };
   double least = infinity;
   for (const Slope& slope : slopes) {
     if (slope.kind != Slope::flat && doubt(slope) > 0) least = std::min(least, doubt(slope));
   }
-  // Smaller weights would underflow inside the pullback.
-  const DType dtype = resolution().dtype;
-  const double lightest = is_half(dtype) ? 0x1p-4 : dtype == DType::float32 ? 0x1p-40 : 0x1p-200;
-  Values cotangent = subject_.cotangents()[which];
+  Values cotangent = subject.cotangents[0];
   for (size_t j = 0; j < slopes.size(); ++j) {
     if (slopes[j].kind == Slope::unknown) {
       cotangent[j] = 0;
     } else if (doubt(slopes[j]) > least) {
-      cotangent[j] *= power_of_two_below(std::max(least / doubt(slopes[j]), lightest));
+      cotangent[j] *= power_of_two_below(std::max(least / doubt(slopes[j]), resolution.lightest));
     }
   }
   return cotangent;
 }
 
+/// A slope of 0 has no tenth. It counts as checked if the error that could hide is tiny beside the
+/// input's steepest slope, or no more than the rounding of a slope of 1.
+bool Examiner::is_negligible(double allowance, double amount) const {
+  constexpr double tiny_share = 1e-3, most_rounding = 1e-4;
+  return allowance <=
+         std::max(tiny_share * steepest_ * amount, std::min(resolution.tolerance, most_rounding) *
+                                                       std::min(subject.magnitude, amount));
+}
+
+/// Whether outputs that stand still over a step do prove that their slopes are negligible.
+bool Examiner::would_show(double step, const Direction& direction) const {
+  const double hidden = resolution.hidden(subject.magnitude, step);
+  return subject.is_finite() && is_negligible(hidden, direction[0].amount);
+}
+
 /// Most elements need just one central difference: close agreement with it is no accident.
-bool Examiner::agrees_at_once(Ladder& ladder, const Direction& direction) const {
-  const Ladder::Rung& rung = ladder.rung(resolution().quick_rung);
+bool Examiner::agrees_at_once(const Ladder::Rung& rung, const Direction& direction) const {
+  constexpr double sharpest_curve = 256, widest_bend = 0.25;  // beyond these it may be a kink
   bool is_close = false;  // to the sum itself, in which terms may cancel
   for (const int which : {0, 1}) {
-    const Values& cotangent = subject_.cotangents()[which];
+    const Values& cotangent = subject.cotangents[which];
     double rise = 0, size = 0, bend = 0;
     for (size_t j = 0; j < cotangent.size(); ++j) {
       const double term = cotangent[j] * (rung.up[j] - rung.down[j]) / 2;
@@ -112,207 +95,226 @@ bool Examiner::agrees_at_once(Ladder& ladder, const Direction& direction) const 
       size += std::abs(term);
       bend += std::abs(cotangent[j] * (rung.up[j] + rung.down[j]));
     }
-    const double miss = std::abs(direction.along(gradients_[which]) * rung.step - rise);
-    const bool may_be_kink = !(bend <= std::min(0.25, 256 * rung.step) * size);
-    if (may_be_kink || !std::isfinite(size) || !(miss <= resolution().tolerance * size)) {
-      return false;
-    }
-    is_close |= miss <= resolution().tolerance * std::abs(rise);
+    const double miss = std::abs(along(direction, gradients[which]) * rung.step - rise);
+    const bool may_be_kink = !(bend <= std::min(widest_bend, sharpest_curve * rung.step) * size);
+    if (may_be_kink || !std::isfinite(size) || !(miss <= resolution.tolerance * size)) return false;
+    if (size == 0 && !would_show(rung.step, direction)) break;
+    is_close |= miss <= resolution.tolerance * std::abs(rise);
   }
   return is_close;
 }
 
-Examiner::Trial Examiner::worst_trial(const Slopes& slopes, const Direction& direction,
-                                      double tolerance) const {
-  const Values first = balanced(slopes, 0);
-  Trial worst{slopes, first, judge(slopes, first, direction, tolerance)};
+Trial Examiner::worst_trial(const Slopes& slopes, const Direction& direction,
+                            double tolerance) const {
+  const Values first = balanced(slopes);
+  const double analytic = along(direction, subject.pull(first, input));
+  Trial worst{direction, slopes, first, {slopes, first, analytic, tolerance}};
   const auto consider = [&](const Values& cotangent, const Verdict& verdict) {
-    if (verdict.wrong() && !worst.verdict.wrong()) {
-      worst.cotangent = cotangent;
-      worst.verdict = verdict;
-    }
+    if (!verdict.wrong() || worst.verdict.wrong()) return;
+    worst.cotangent = cotangent;
+    worst.verdict = verdict;
   };
   // A weight of 0 makes NaN of an infinite slope, which says nothing about the pullback.
-  const auto is_steep = [](const Slope& s) { return std::isinf(s.left) || std::isinf(s.right); };
-  const bool steep = std::any_of(slopes.begin(), slopes.end(), is_steep);
+  const bool steep = std::ranges::any_of(slopes, &Slope::is_steep);
   if (steep && !std::isfinite(worst.verdict.analytic)) worst.verdict.miss = 0;
 
   for (const int which : {0, 1}) {
-    const Values& cotangent = subject_.cotangents()[which];
-    consider(cotangent, {slopes, cotangent, direction.along(gradients_[which]), tolerance});
+    const Values& cotangent = subject.cotangents[which];
+    consider(cotangent, {slopes, cotangent, along(direction, gradients[which]), tolerance});
   }
-  if (direction.elements.size() > 1 || steep) return worst;
-  if (worst.verdict.within(tolerance)) {
-    // No terms cancel under this one, so an error in proportion to the gradient shows in full.
-    Values aligned = first;
-    for (size_t j = 0; j < slopes.size(); ++j) aligned[j] = std::copysign(first[j], slopes[j].low);
-    consider(aligned, judge(slopes, aligned, direction, tolerance));
-  }
+  if (direction.size() > 1 || steep) return worst;
+  // No terms cancel under this one, so an error in proportion to the gradient shows in full.
+  Values aligned = first;
+  for (size_t j = 0; j < slopes.size(); ++j) aligned[j] = std::copysign(first[j], slopes[j].low);
+  if (worst.verdict.within(tolerance)) consider(aligned, judge(worst, aligned, tolerance));
   // In a sum, the room between one kink's sides could hide a wrong value at another.
   int kinks_left = 8;
   for (size_t j = 0; j < slopes.size() && kinks_left > 0 && !worst.verdict.wrong(); ++j) {
     if (slopes[j].kind != Slope::kink) continue;
     --kinks_left;
-    const Values unit = one_hot(j);
-    consider(unit, judge(slopes, unit, direction, tolerance));
+    consider(subject.one_hot(j), judge(worst, subject.one_hot(j), tolerance));
   }
   return worst;
 }
 
 /// Refines the slopes until they confirm the gradient, or can get no better.
-Examiner::Trial Examiner::settle(Ladder& ladder, const Direction& direction) const {
-  const double tolerance = resolution().tolerance;
+Trial Examiner::settle(const Direction& direction, std::optional<Ladder> begun) const {
+  Ladder steps = begun ? std::move(*begun) : ladder(direction);
   std::optional<Trial> plausible;
   while (true) {
-    Trial trial = worst_trial(ladder.slopes(), direction, tolerance);
+    Trial trial = worst_trial(steps.slopes(), direction, resolution.tolerance);
     const Verdict& verdict = trial.verdict;
-    const bool has_kink =
-        std::any_of(trial.slopes.begin(), trial.slopes.end(), std::mem_fn(&Slope::has_sides));
-    // Far finer steps can fall between the stairs of a part that is rounded out of sight. If they
-    // contradict slopes that were smooth and agreed with the gradient, those stand.
+    // If `f` rounds to float16 inside, a tiny step changes nothing and the slope reads 0. So slopes
+    // that were smooth and agreed with the gradient stand against finer ones that are far off.
     if (plausible) {
+      constexpr double far_off = 8;
       const Verdict& then = plausible->verdict;
-      const Verdict now(trial.slopes, plausible->cotangent, then.numeric, tolerance);
-      if (now.miss > now.allowance + 8 * then.error) return *plausible;
+      const Verdict now(trial.slopes, plausible->cotangent, then.numeric, resolution.tolerance);
+      if (now.miss > now.allowance + far_off * then.error) return *plausible;
     }
-    if (!verdict.wrong() && !has_kink) {
-      if (verdict.within(tolerance)) return trial;
-      if (verdict.within(1e-2)) plausible = trial;
+    if (!verdict.wrong() && !trial.has_kink()) {
+      if (verdict.within(resolution.tolerance)) return trial;
+      if (verdict.within(well_known)) plausible = trial;
     }
     // Only a slope that has not shown itself yet could clear a gradient that is plainly too large.
     const bool may_hide =
         verdict.wrong() ? std::abs(verdict.analytic) > 2 * verdict.size : !verdict.within(1);
-    if (!can_afford(4) || !ladder.refine(may_hide)) return trial;
+    if (!can_afford(Ladder::evaluations_to_refine) || !steps.refine(may_hide)) return trial;
   }
+}
+
+/// Whether an error in one element would have shown, where that element makes up `share` of the
+/// direction. It also notes what the trial did reach.
+bool Examiner::is_sharp(const Trial& trial, double share) {
+  const Verdict usual(trial.slopes, subject.cotangents[0], 0, resolution.tolerance * share);
+  if (usual.size == 0 && !subject.is_finite()) return false;
+  const double amount = longest(trial.direction);
+  measured |= usual.size > 0 || usual.error <= std::min(subject.magnitude, amount);
+  return std::ranges::none_of(trial.slopes, &Slope::is_undefined) &&
+         (is_negligible(usual.allowance, amount) ||
+          trial.verdict.allowance < coarsest_check * share * trial.verdict.size);
 }
 
 void Examiner::check_element(int64_t element, bool thorough) {
-  last_was_vague_ = false;
-  if (!std::isfinite(x_[element]) || judged_.contains(element)) return;
-  Direction direction{{element}, {power_of_two_below(scale_of(element))}};
-  Ladder steps = ladder(direction);
-  if (!thorough && agrees_at_once(steps, direction)) return;
+  if (!std::isfinite(x.values[element]) || judged_.contains(element)) return;
+  const Direction own{{element, power_of_two_below(x.scale(element))}};
+  Ladder steps = ladder(own);
+  const Ladder::Rung& quick = steps.rung(resolution.quick_rung);
+  stepped |= count_finite(quick.up) + count_finite(quick.down) > 0;
+  if (!thorough && agrees_at_once(quick, own)) {
+    measured = true;
+    if (!is_half(resolution.dtype)) return;  // whose rounding can match a gradient a tenth off
+    const Trial trial = settle(own, std::move(steps));
+    unchecked += trial.verdict.wrong() || !is_sharp(trial, 1) ? 1 : 0;
+    return;
+  }
   judged_.insert(element);
-  Trial trial = settle(steps, direction);
+  // Where terms cancel, the gradient and the rises are both rounding, and need not agree.
+  constexpr double roundings = 32;
+  const double noise = roundings * resolution.epsilon * std::min(subject.magnitude, own[0].amount);
+  const auto& [step, up, down] = steps.rung(resolution.first_rung);
+  const auto is_noise = [&](double change) { return std::abs(change) < noise; };
+  if (std::ranges::all_of(up, is_noise) && std::ranges::all_of(down, is_noise) &&
+      is_noise(along(own, gradients[0])) && !is_half(resolution.dtype) && would_show(step, own)) {
+    measured = true;
+    return;
+  }
+  Trial trial = settle(own, std::move(steps));
 
-  if (direction.amounts[0] < 0x1p-20 && !trial.verdict.within(resolution().tolerance)) {
-    // The element is tiny, but the function need not work at its scale.
-    const Direction ordinary{{element}, {1}};
-    Ladder wide = ladder(ordinary);
-    Trial other = settle(wide, ordinary);
-    if (other.verdict.within(1e-3) && !trial.verdict.within(1e-3)) {
-      trial = std::move(other);
-      direction = ordinary;
-    }
+  constexpr double tiny = 0x1p-20;  // an element this small need not be at the function's scale
+  if (own[0].amount < tiny && !trial.verdict.within(well_known / 10)) {
+    Trial wide = settle({{element, 1}});
+    if (wide.verdict.within(well_known / 10)) trial = std::move(wide);
   }
-  const bool is_close =
-      severity(trial.verdict) < 100 || trial.verdict.miss < trial.verdict.size / 100;
-  if (trial.verdict.wrong() && is_close && can_afford(24)) {
-    // Rounding errors can line up by chance and pass for a slope, but not on two ladders.
-    Ladder again = ladder(direction, 0.71875);
-    trial = settle(again, direction);
+  // Rounding errors can line up by chance and pass for a slope, but not on two ladders. So a near
+  // miss is tried again, with steps that share no rung with the first.
+  constexpr double other_steps = 23 / 32.0;
+  const Verdict& verdict = trial.verdict;
+  const bool is_near =
+      verdict.miss < std::max(verdict.allowance / well_known, verdict.size * well_known);
+  if (verdict.wrong() && is_near && can_afford(Ladder::usual_evaluations)) {
+    trial = settle({{element, trial.direction[0].amount * other_steps}});
   }
-
-  const int64_t kinked = best_output(trial.slopes, [](const Slope& slope) {
-    return slope.has_sides() ? slope.high - slope.low : -1;
-  });
-  const bool has_kink = trial.slopes[kinked].has_sides();
-  if (trial.verdict.wrong()) {
-    const bool excused = has_kink && faults.empty() && std::isfinite(trial.verdict.analytic) &&
-                         blame(direction, trial.cotangent).kinks_add_up;
-    if (!excused) return add_fault(trial, direction);
-  }
-  if (has_kink) {
-    Finding kink = finding(element, kinked, trial.slopes[kinked], direction.amounts[0]);
-    kink.analytic = subject_.pull(one_hot(kinked), input_)[element];
-    kinks.push_back(kink);
-  }
-  last_was_vague_ = !has_kink && !trial.verdict.within(resolution().tolerance);
-  const double ordinary = largest(gradients_[0]) * direction.amounts[0];
-  vague += !trial.verdict.within(0.1) && trial.verdict.error > 0.1 * ordinary && ordinary > 0;
+  if (!is_sharp(trial, 1) && !trial.verdict.wrong()) ++unchecked;
+  if (trial.verdict.wrong()) return add_fault(trial);
+  const auto gap = [](const Slope& s) {
+    return s.has_sides() && !s.is_undefined() ? s.high - s.low : -1;
+  };
+  const auto widest = std::ranges::max_element(trial.slopes, {}, gap);
+  if (gap(*widest) >= 0) kinks.push_back(finding(trial, widest - trial.slopes.begin()));
 }
 
 /// Halves the outputs until one is left. This takes pullbacks, but no evaluation of the function.
-int64_t Examiner::worst_output(const Trial& trial, const Direction& direction,
-                               double tolerance) const {
+int64_t Examiner::worst_output(const Trial& trial, double tolerance) const {
   const Slopes& slopes = trial.slopes;
-  if (!std::isfinite(trial.verdict.analytic) || !is_linear()) {
-    return best_output(slopes, std::mem_fn(&Slope::size));
-  }
-  std::vector<int64_t> outputs;
-  for (int64_t j = 0; j < std::ssize(slopes); ++j) {
-    if (trial.cotangent[j] != 0) outputs.push_back(j);
-  }
-  if (outputs.empty()) return 0;
-  auto first = outputs.begin(), last = outputs.end();
-  // An element most often moves few outputs, so the first cut is between those and the rest.
-  auto cut = std::partition(first, last, [&](int64_t j) { return slopes[j].kind != Slope::flat; });
-  const auto part = [&](auto from, auto to) {
+  double analytic = trial.verdict.analytic;
+  const int64_t steepest = std::ranges::max_element(slopes, {}, &Slope::size) - slopes.begin();
+  if (!std::isfinite(analytic) || !is_linear()) return steepest;
+  Direction outputs;
+  for (const double weight : trial.cotangent) outputs.push_back({std::ssize(outputs), weight});
+  const auto cotangent_of = [&](const Direction& some) {
     Values cotangent(slopes.size());
-    for (; from != to; ++from) cotangent[*from] = trial.cotangent[*from];
+    for (const auto& [output, weight] : some) cotangent[output] = weight;
     return cotangent;
   };
-  double analytic = trial.verdict.analytic;
-  while (last - first > 1) {
-    if (cut == first || cut == last) cut = first + (last - first) / 2;
-    const Verdict front = judge(slopes, part(first, cut), direction, tolerance);
-    const Verdict back(slopes, part(cut, last), analytic - front.analytic, tolerance);
-    const bool in_front = front.wrong() || (!back.wrong() && severity(front) >= severity(back));
-    (in_front ? last : first) = cut;
+  const auto moves = [&](Move output) { return slopes[output.element].kind != Slope::flat; };
+  return bisect(outputs, moves, [&](const Direction& first, const Direction& rest) {
+    const Verdict front = judge(trial, cotangent_of(first), tolerance);
+    const Verdict back(slopes, cotangent_of(rest), analytic - front.analytic, tolerance);
+    const bool is_nearer = front.miss * back.allowance >= back.miss * front.allowance;
+    const bool in_front = front.wrong() || (!back.wrong() && is_nearer);
     analytic = (in_front ? front : back).analytic;
-  }
-  return *first;
+    return in_front;
+  });
 }
 
-Finding Examiner::finding(int64_t element, int64_t output, const Slope& slope,
-                          double amount) const {
-  Finding found{.input = input_,
-                .index = unravel(element, shape_),
-                .numeric = slope.kind == Slope::unknown ? not_a_number : slope.middle() / amount,
-                .error = slope.error / amount,
-                .left = slope.left / amount,
-                .right = slope.right / amount};
-  subject_.locate(output, found);
+/// One entry of the Jacobian or, along several elements, their mean.
+Finding Examiner::finding(const Trial& trial, int64_t output) const {
+  const Slope& slope = trial.slopes[output];
+  const double length = length_of(trial.direction);
+  Finding found = subject.locate(output);
+  found.input = input;
+  found.index = unravel(trial.direction[0].element, x.shape);
+  found.analytic = judge(trial, subject.one_hot(output), 0).analytic / length;
+  found.numeric = slope.kind == Slope::unknown ? not_a_number : slope.middle() / length;
+  found.error = slope.error / length;
+  found.left = slope.left / length;
+  found.right = slope.right / length;
   return found;
 }
 
-void Examiner::add_fault(const Trial& trial, const Direction& direction) {
-  const int64_t element = direction.elements[0];
-  const double amount = direction.amounts[0], tolerance = resolution().tolerance;
-  const Slopes& slopes = trial.slopes;
-  const int64_t output = worst_output(trial, direction, tolerance);
-  Finding found = finding(element, output, slopes[output], amount);
-
+void Examiner::add_fault(const Trial& trial) {
+  const double tolerance = resolution.tolerance, length = length_of(trial.direction);
+  const int64_t output = worst_output(trial, tolerance);
+  Finding found = finding(trial, output);
   // An entry of the Jacobian means most to a reader. Where that is right on its own, the whole
   // cotangent's result is shown, in proportion.
-  const Verdict entry = judge(slopes, one_hot(output), direction, tolerance);
-  found.analytic = entry.analytic / amount;
+  const Verdict entry(trial.slopes, subject.one_hot(output), found.analytic * length, tolerance);
   if (!entry.wrong() && trial.cotangent[output] != 0) {
-    found.analytic = trial.verdict.analytic / trial.cotangent[output] / amount;
-    found.numeric = trial.verdict.numeric / trial.cotangent[output] / amount;
+    found.analytic = trial.verdict.analytic / trial.cotangent[output] / length;
+    found.numeric = trial.verdict.numeric / trial.cotangent[output] / length;
   }
-
-  const Verdict usual(slopes, subject_.cotangents()[0], 0, tolerance);
-  bool right_for_ones = faults.empty() || faults.back().right_for_ones;
-  if (right_for_ones) {
-    const Verdict ones = judge(slopes, Values(slopes.size(), 1), direction, tolerance);
-    right_for_ones =
-        !ones.wrong() && ones.error <= std::abs(found.analytic - found.numeric) * amount / 4;
-  }
-  faults.push_back({found, element, direction, faults.empty() ? trial.cotangent : Values(),
-                    usual.numeric / amount, usual.allowance / amount, right_for_ones});
+  const int64_t element = trial.direction[0].element;
+  const Verdict usual(trial.slopes, subject.cotangents[0], 0, tolerance);
+  faults.push_back({found, element, usual.numeric / length, usual.allowance / length});
+  if (!first_fault) first_fault = trial;
 }
 
-/// Whether the pullback is linear in its cotangent, as every right one is.
-bool Examiner::is_linear() const {
-  if (!linear_) {
-    Values scaled = subject_.cotangents()[0];
-    for (double& u : scaled) u *= -2;
-    Values gap = subject_.pull(scaled, input_);
-    for (size_t i = 0; i < gap.size(); ++i) gap[i] += 2 * gradients_[0][i];
-    linear_ = largest(gap) <= resolution().tolerance * largest(gradients_[0]);
+bool Examiner::is_linear(bool if_positive) const {
+  Values cotangent = subject.cotangents[0];
+  for (double& u : cotangent) u = if_positive ? std::abs(u) : u;
+  const Values once = subject.pull(cotangent, input);
+  const double factor = if_positive ? 2 : -2;
+  for (double& u : cotangent) u *= factor;
+  Values gap = subject.pull(cotangent, input);
+  for (size_t i = 0; i < gap.size(); ++i) gap[i] -= factor * once[i];
+  return largest(gap) <= resolution.tolerance * largest(once);
+}
+
+// The pullback must jump a hair away from the point. Then it is cleared if every recorded step is
+// right, or if the gradients there fail the same test, which at a lone kink they would not.
+bool Examiner::faults_may_be_ties() const {
+  const auto is_finite = [](const Fault& fault) { return std::isfinite(fault.finding.analytic); };
+  if (!std::ranges::all_of(faults, is_finite)) return false;
+  const auto& [direction, slopes, cotangent, verdict] = *first_fault;
+  constexpr int most_draws = 32, fewest_draws = 8;
+  double low = infinity, high = -infinity;
+  bool some_fail = false;
+  for (int draw = 0; draw < (is_large() ? fewest_draws : most_draws); ++draw) {
+    // Every other time the element moves less than the rest, which puts it amid a tie.
+    const auto run = subject.try_run(subject.nudged([&](int i, int64_t element) {
+      const bool lags = draw % 2 == 0 && i == input && element == faults[0].element;
+      return resolution.hair * dice_.sign() * dice_.size() * (lags ? 0.25 : 1);
+    }));
+    if (!run) continue;
+    const double nearby = along(direction, subject.pull(*run, cotangent, input));
+    some_fail |= Verdict(slopes, cotangent, nearby, resolution.tolerance).wrong();
+    low = std::min(low, nearby);
+    high = std::max(high, nearby);
   }
-  return *linear_;
+  const double beyond = std::max(low - verdict.analytic, verdict.analytic - high);
+  const bool jumps = high - low > verdict.allowance;
+  return jumps && (blame.all_are_right || (some_fail && beyond <= high - low + verdict.allowance));
 }
 
 }  // namespace pullback::check

@@ -1,5 +1,5 @@
-// The check of one input's gradient. Its parts: elements.cpp judges one element, search.cpp chooses
-// which to judge, blame.cpp finds the step at fault, and explain.cpp puts the result into words.
+// Reaches the verdict on one input's gradient at one point. elements.cpp judges one element,
+// search.cpp chooses which to judge, and blame.cpp judges the recorded steps.
 #pragma once
 
 #include <set>
@@ -8,99 +8,89 @@
 
 namespace pullback::check {
 
-/// A wrong element, with what is needed to explain it.
+/// The verdict on one direction, for the cotangent that does worst.
+struct Trial {
+  bool has_kink() const { return std::ranges::any_of(slopes, &Slope::has_sides); }
+
+  Direction direction;
+  Slopes slopes;
+  Values cotangent;
+  Verdict verdict;
+};
+
+/// A wrong element, and its true gradient for the first cotangent.
 struct Fault {
   Finding finding;
   int64_t element;
-  Direction direction;  // along which it was seen
-  Values cotangent;     // for which it was seen; kept for the first fault only
-  double numeric;       // for the subject's first cotangent
-  double allowance;     // for that value
-  bool right_for_ones;
+  double numeric, allowance;
 };
 
 /// What the recorded steps show along one direction.
 struct Blame {
   std::string step, message;
-  /// Every step is right, and one of them has several kinks that the direction moves at once.
-  bool kinks_add_up = false;
+  bool all_are_right = false;
 };
 
 class Examiner {
  public:
-  Examiner(const Subject& subject, int input, Dice& dice);
+  /// Judges the input. With `stop_at_kink`, it leaves a large one at the first kink.
+  Examiner(const Subject& subject, int input, Dice& dice, bool stop_at_kink);
 
-  /// Fills `faults` and `kinks`.
-  void search();
-  /// The lines of a diagnosis, given that there are faults. `name` is the input's.
-  std::string explain(const std::string& name, const std::vector<std::string>& output_names,
-                      std::string& culprit);
+  /// Whether the faults could come from kinks that meet, as at a tie in a sort. There a right
+  /// pullback need not lie between the one-sided slopes.
+  bool faults_may_be_ties() const;
+  /// Whether the pullback is linear in its cotangent, as every right one is, or at least for
+  /// positive cotangents.
+  bool is_linear(bool if_positive = false) const;
+  /// The slopes of the outputs along the direction, or of whatever `curve` gives for it.
+  Ladder ladder(const Direction& direction, Ladder::Curve curve = {},
+                const Values* origin = {}) const;
+  bool is_large() const { return limit_ != INT64_MAX; }
+  bool can_afford(int64_t evaluations) const { return subject.evaluations + evaluations <= limit_; }
 
-  const Resolution& resolution() const { return setup_.resolution; }
+  const Subject& subject;
+  const int input;
+  const Point x;
+  const std::array<Values, 2> gradients;  // for the subject's two cotangents
+  Resolution resolution;
 
   std::vector<Fault> faults;
+  std::optional<Trial> first_fault;
+  Blame blame;  // for that fault
   std::vector<Finding> kinks;
-  /// Elements whose slope is lost in rounding, so that even a large error would pass.
-  int64_t vague = 0;
-  /// Whether every element was judged, or is known to agree as part of a direction.
-  bool complete = true;
+  int64_t unchecked = 0;
+  bool stepped = false;   // whether some step of the usual size stayed in the function's domain
+  bool measured = false;  // whether some slope stood out of rounding
+  bool complete = true;   // whether every element was judged, or agrees as part of a direction
 
  private:
-  /// The verdict on one direction, for the cotangent that does worst.
-  struct Trial {
-    Slopes slopes;
-    Values cotangent;
-    Verdict verdict;
-  };
-
-  // elements.cpp
-  double scale_of(int64_t element) const;
-  Ladder ladder(const Direction& direction, double stretch = 1) const;
-  Ladder::Setup setup_for(const Direction& direction) const;
-  Verdict judge(const Slopes& slopes, const Values& cotangent, const Direction& direction,
-                double tolerance) const;
-  Values balanced(const Slopes& slopes, int which) const;
-  bool agrees_at_once(Ladder& ladder, const Direction& direction) const;
+  Verdict judge(const Trial& trial, const Values& cotangent, double tolerance) const;
+  Values balanced(const Slopes& slopes) const;
+  bool is_negligible(double allowance, double amount) const;
+  bool would_show(double step, const Direction& direction) const;
+  bool agrees_at_once(const Ladder::Rung& rung, const Direction& direction) const;
   Trial worst_trial(const Slopes& slopes, const Direction& direction, double tolerance) const;
-  Trial settle(Ladder& ladder, const Direction& direction) const;
+  Trial settle(const Direction& direction, std::optional<Ladder> begun = {}) const;
+  bool is_sharp(const Trial& trial, double share);
   void check_element(int64_t element, bool thorough = false);
-  int64_t worst_output(const Trial& trial, const Direction& direction, double tolerance) const;
-  Values one_hot(int64_t output) const;
-  Finding finding(int64_t element, int64_t output, const Slope& slope, double amount) const;
-  void add_fault(const Trial& trial, const Direction& direction);
-  bool is_linear() const;
+  int64_t worst_output(const Trial& trial, double tolerance) const;
+  Finding finding(const Trial& trial, int64_t output) const;
+  void add_fault(const Trial& trial);
 
-  // search.cpp
   Direction random_direction(bool relative, bool with_signs);
-  bool can_afford(int64_t evaluations) const;
-  bool follow(Direction direction);
-  std::optional<int64_t> suspect(Ladder& ladder, const Direction& direction, bool& disagrees);
-  int64_t narrow(const Ladder& ladder, Direction direction, int64_t output, double side,
-                 double slope) const;
-  int64_t find_kink(const Ladder& ladder, Direction direction, int64_t output) const;
-  void check_as_a_whole(int64_t element);
+  void search_large(bool stop_at_kink);
+  bool follow(Direction direction, bool wants_kink = false);
+  int64_t narrow(const Ladder& ladder, const Trial& trial, int64_t output) const;
+  int64_t find_kink(const Direction& direction, int64_t output) const;
+  void check_as_a_whole();
 
-  // blame.cpp
-  Blame blame(const Direction& direction, const Values& cotangent) const;
+  Blame find_blame(const Trial& trial) const;
 
-  // explain.cpp
-  std::string pattern() const;
-  std::string cotangent_pattern() const;
-  std::string layout_pattern() const;
-  std::string place_pattern() const;
-
-  const Subject& subject_;
-  int input_;
   Dice& dice_;
-  Shape shape_;
-  Values x_;
-  double typical_ = 1;  // the size of an ordinary element
-  std::array<Values, 2> gradients_;
-  Ladder::Setup setup_;
-  int64_t evaluation_limit_ = INT64_MAX;
-  std::set<int64_t> judged_;  // thoroughly
-  bool last_was_vague_ = false;
-  mutable std::optional<bool> linear_;
+  const double steepest_;             // the largest element of the first gradient
+  int64_t limit_ = INT64_MAX;         // on evaluations
+  std::set<int64_t> judged_;          // thoroughly
+  bool has_sharp_direction_ = false;  // along which one wrong element would have shown
 };
 
 }  // namespace pullback::check

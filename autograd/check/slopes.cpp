@@ -6,8 +6,21 @@ namespace pullback::check {
 namespace {
 
 constexpr int first_rungs = 5, most_rungs = 40, orders = 3;
+/// Two slopes differ if they are this many of their errors apart.
+constexpr double distinct = 4;
+/// An error or a rise stands out of rounding at this multiple of it, and far out at its square.
+constexpr double above_rounding = 16;
+/// The share of itself to which a slope must be known for its sign to be sure, and for its size.
+constexpr double sign_known = 0.5, size_known = 0.1;
 using Column = std::array<double, most_rungs>;  // a number for each rung, coarsest first
 using Table = std::array<Column, orders>;       // row p is extrapolated from p + 1 rungs
+
+double step_of(int number) {
+  // Uneven ratios keep rounding errors and periodic functions from lining up between rungs. Few
+  // bits keep the steps exact in float32 too.
+  constexpr std::array<double, 5> sixteenths = {15, 13, 14, 11, 12};
+  return std::ldexp(sixteenths[(number % 5 + 5) % 5], -2 * number - 5);
+}
 
 /// Richardson's extrapolation for uneven steps, which removes two powers of the step in turn.
 class Extrapolation {
@@ -48,11 +61,10 @@ struct Estimate {
 /// Turns one output's rises into its slope.
 class Estimator {
  public:
-  Estimator(const Ladder::Setup& setup, const Column& steps, int count, double quick_step)
+  Estimator(const Ladder::Setup& setup, const Column& steps, int count)
       : setup_(setup),
         steps_(steps),
         count_(count),
-        quick_step_(quick_step),
         central_(steps, count, {2, 4}),
         bend_(steps, count, {1, 3}),
         sided_(steps, count, {1, 2}) {}
@@ -69,8 +81,9 @@ class Estimator {
     if (both.within(resolution.goal)) return single(both, Slope::smooth, true);
 
     Estimate left = one_sided(down, -1, rounding), right = one_sided(up, 1, rounding);
-    const bool split = std::abs(right.value - left.value) >
-                       4 * (left.error + right.error) + resolution.tolerance * std::abs(both.value);
+    const bool split =
+        std::abs(right.value - left.value) >
+        distinct * (left.error + right.error) + resolution.tolerance * std::abs(both.value);
     const bool has_left = std::isfinite(left.value), has_right = std::isfinite(right.value);
     if (!split && has_left && has_right && both.rung >= 0) {
       vote(both, rounding);
@@ -93,7 +106,8 @@ class Estimator {
     const Estimate& rougher = left.error > right.error ? left : right;
     vote(rougher, rounding);
     // A side that is rougher than rounding explains may have the kink in it, just off the point.
-    wants_finer |= rougher.error > 256 * floor(rounding, rougher.value, rougher.rung + 1);
+    wants_finer |= rougher.error > above_rounding * above_rounding *
+                                       floor(rounding, rougher.value, rougher.rung + 1);
     return slope;
   }
 
@@ -110,14 +124,11 @@ class Estimator {
     return (rounding + of_input) / steps_[k];
   }
 
-  /// The largest slope that rounding could swallow over rung k.
-  double hidden(int k) const {
-    return 4 * setup_.resolution.epsilon * setup_.magnitude / steps_[k];
-  }
+  double hidden(int k) const { return setup_.resolution.hidden(setup_.magnitude, steps_[k]); }
 
   void vote(const Estimate& slope, double rounding) {
     wants_coarser |= slope.rung == 0;
-    wants_finer |= slope.error > 16 * floor(rounding, slope.value, count_ - 1);
+    wants_finer |= slope.error > above_rounding * floor(rounding, slope.value, count_ - 1);
   }
 
   /// The entry with the least error. Any disagreement among finer rungs may be noise, which shrinks
@@ -152,7 +163,7 @@ class Estimator {
     central_.fill(slope);
     bend_.fill(bend);
     Estimate found = best(slope, &bend, rounding);
-    if (found.within(0.5) || found.rung < 0) return found;
+    if (found.within(sign_known) || found.rung < 0) return found;
     // Terms that cancel leave rounding errors in the pullback too.
     found.error = std::max(found.error, hidden(0));
     // Half precision has so few rungs that a whole feature can lie among the witnesses.
@@ -167,19 +178,20 @@ class Estimator {
     for (int k = 0; k < count_; ++k) slope[0][k] = side * rise[k] / steps_[k];
     sided_.fill(slope);
     const Estimate found = best(slope, nullptr, 2 * rounding);
-    if (found.within(0.1) || !diverges(rise, rounding)) return found;
+    if (found.within(size_known) || !diverges(rise, rounding)) return found;
     return {std::copysign(infinity, slope[0][count_ - 1])};
   }
 
   /// Whether the finest rises follow one power of the step that is below 1, as at a jump or a root.
   bool diverges(const Column& rise, double rounding) const {
-    if (!(std::abs(rise[count_ - 1]) > 16 * rounding)) return false;
+    if (!(std::abs(rise[count_ - 1]) > above_rounding * rounding)) return false;
     const auto power = [&](int k) {
       return std::log(rise[k - 1] / rise[k]) / std::log(steps_[k - 1] / steps_[k]);
     };
+    constexpr double highest_power = 0.9, steady = 0.05;
     const double last = power(count_ - 1);
     for (int k = count_ - 4; k < count_; ++k) {
-      if (!(power(k) < 0.9 && std::abs(power(k) - last) < 0.05)) return false;
+      if (!(power(k) < highest_power && std::abs(power(k) - last) < steady)) return false;
     }
     return true;
   }
@@ -200,16 +212,15 @@ class Estimator {
     if (!rises || !falls) return flat;
     const Estimate from_afar = central(up, down, stair / 2);
     wants_coarser |= from_afar.rung == 0;
-    if (!from_afar.within(0.1)) return flat;
-    const double rise = std::abs(from_afar.value) * quick_step_;
-    const bool is_real = stair > rise && stair > 4 * setup_.resolution.epsilon * setup_.magnitude;
+    if (!from_afar.within(size_known)) return flat;
+    const double rise = std::abs(from_afar.value) * step_of(setup_.resolution.quick_rung);
+    const bool is_real = stair > rise && stair > setup_.resolution.hidden(setup_.magnitude, 1);
     return single(from_afar, is_real ? Slope::stepped : Slope::smooth, false);
   }
 
   const Ladder::Setup& setup_;
   const Column& steps_;
   int count_;
-  double quick_step_;
   Extrapolation central_, bend_, sided_;
 };
 
@@ -217,18 +228,11 @@ class Estimator {
 
 Resolution Resolution::of(DType dtype) {
   switch (dtype) {
-    case DType::bfloat16: return {dtype, 0x1p-7, 5e-2, 5e-2, 0, 1, 4};
-    case DType::float16: return {dtype, 0x1p-10, 1e-2, 1e-2, 0, 2, 5};
-    case DType::float32: return {dtype, 0x1p-23, 1e-4, 1e-4, 1, 3, 11};
-    default: return {dtype, 0x1p-52, 1e-6, 1e-9, 4, 8, 23};
+    case DType::bfloat16: return {dtype, 0x1p-7, 5e-2, 5e-2, 0x1p-4, 0x1p-3, 0x1p-2, 0, 1, 4};
+    case DType::float16: return {dtype, 0x1p-10, 1e-2, 1e-2, 0x1p-4, 0x1p-6, 0x1p-3, 0, 2, 5};
+    case DType::float32: return {dtype, 0x1p-23, 1e-4, 1e-4, 0x1p-40, 0x1p-15, 0x1p-5, 1, 3, 11};
+    default: return {dtype, 0x1p-52, 1e-6, 1e-9, 0x1p-200, 0x1p-42, 0x1p-7, 4, 8, 23};
   }
-}
-
-double Ladder::step(int number) const {
-  // Uneven ratios keep rounding errors and periodic functions from lining up between rungs. Few
-  // bits keep the steps exact in float32 too.
-  constexpr std::array<double, 5> sixteenths = {15, 13, 14, 11, 12};
-  return setup_.stretch * std::ldexp(sixteenths[(number % 5 + 5) % 5], -2 * number - 5);
 }
 
 const Ladder::Rung& Ladder::rung(int number) {
@@ -239,7 +243,7 @@ const Ladder::Rung& Ladder::rung(int number) {
     for (size_t j = 0; j < y.size(); ++j) y[j] = std::isfinite(origin_[j]) ? y[j] - origin_[j] : 0;
     return y;
   };
-  const double t = step(number);
+  const double t = step_of(number);
   return rungs_[number] = {t, rise(t), rise(-t)};
 }
 
@@ -255,7 +259,7 @@ const Slopes& Ladder::slopes() {
     steps[list.size()] = entry.second.step;
     list.push_back(&entry.second);
   }
-  Estimator estimate(setup_, steps, std::ssize(list), step(setup_.resolution.quick_rung));
+  Estimator estimate(setup_, steps, std::ssize(list));
   for (size_t j = 0; j < origin_.size(); ++j) {
     if (slopes_[j].settled) continue;
     for (size_t k = 0; k < list.size(); ++k) {
@@ -273,7 +277,7 @@ bool Ladder::refine(bool insist) {
   slopes();
   const auto add = [&](int from, int direction) {
     for (const int number : {from + direction, from + 2 * direction}) {
-      const bool fits = step(number) <= setup_.reach && number <= setup_.resolution.last_rung;
+      const bool fits = step_of(number) <= setup_.reach && number <= setup_.resolution.last_rung;
       if (fits && std::ssize(rungs_) < most_rungs) rung(number);
     }
     return rungs_.size() > rungs_used_;
@@ -285,7 +289,8 @@ bool Ladder::refine(bool insist) {
 
 Verdict::Verdict(const Slopes& slopes, const Values& cotangent, double analytic, double tolerance)
     : analytic(analytic) {
-  // The cotangent's signs are random, so many small errors add up like a random walk.
+  // The cotangent's signs are random, so many small errors add up like a random walk, which
+  // three standard deviations bound.
   struct Spread {
     void add(long double term) {
       sum += std::abs(term);
@@ -306,7 +311,7 @@ Verdict::Verdict(const Slopes& slopes, const Values& cotangent, double analytic,
     sizes.add(u * slope.size());
     if (slope.kind == Slope::stepped) stairs += u * slope.low;
     unbounded |= slope.kind == Slope::unknown;
-    steep |= std::isinf(slope.left) || std::isinf(slope.right);
+    steep |= slope.is_steep();
   }
   const auto outside = [&](long double value) -> double {
     return std::max({low - value, value - high, 0.0L});

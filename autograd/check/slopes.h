@@ -16,10 +16,16 @@ namespace pullback::check {
 struct Resolution {
   static Resolution of(DType dtype);
 
+  /// The largest slope that the rounding of terms of this magnitude could swallow over a step.
+  double hidden(double magnitude, double step) const { return 4 * epsilon * magnitude / step; }
+
   DType dtype;
   double epsilon;    // the spacing of floats at 1
   double tolerance;  // a relative error in a gradient that is put down to rounding
   double goal;       // a relative error in a slope that needs no refining
+  double lightest;   // the least weight of an output that does not underflow in a pullback
+  double hair;       // a relative move that breaks a tie, and changes little else
+  double nudge;      // a relative move that leaves a kink outside most rungs
   int first_rung;    // the coarsest of a new ladder
   int quick_rung;    // the best guess at a single step
   int last_rung;
@@ -37,6 +43,8 @@ struct Slope {
   double middle() const { return low / 2 + high / 2; }
   double size() const { return std::max(std::abs(low), std::abs(high)); }
   bool has_sides() const { return kind == kink || kind == unknown; }
+  bool is_steep() const { return std::isinf(left) || std::isinf(right); }
+  bool is_undefined() const { return std::isnan(left) && std::isnan(right); }
 
   Kind kind = flat;
   bool settled = false;  // more rungs would not improve it
@@ -58,14 +66,14 @@ class Ladder {
     double reach = 0.5;
     /// Whether the input takes each step without rounding.
     bool exact_steps = false;
-    /// Multiplies every step, to make a ladder that shares no rounding errors with another.
-    double stretch = 1;
   };
   /// The rises from y(0) at t = step and t = -step.
   struct Rung {
     double step;
     Values up, down;
   };
+
+  static constexpr int evaluations_to_refine = 4, usual_evaluations = 24;
 
   Ladder(Curve curve, const Values& origin, const Setup& setup)
       : curve_(std::move(curve)), origin_(origin), setup_(setup) {}
@@ -79,8 +87,6 @@ class Ladder {
   bool refine(bool insist = false);
 
  private:
-  double step(int number) const;
-
   Curve curve_;
   const Values& origin_;
   Setup setup_;

@@ -19,10 +19,9 @@ struct Magnitudes : Observer {
     Values terms = to_host(found->second);
     const Values g = to_host(cotangent);
     for (size_t i = 0; i < g.size(); ++i) terms[i] *= g[i];
-    if (!is_input(node)) most = std::max(most, largest(terms));
+    // A wrong pullback must not widen its own tolerance through the gradient that it gives.
+    if (node.name != "input") most = std::max(most, largest(terms));
   }
-  // A wrong pullback must not widen its own tolerance through the gradient that it gives.
-  static bool is_input(const Node& node) { return node.name == "input"; }
 
   std::unordered_map<int64_t, Array> values;
   double most = 0;
@@ -34,7 +33,8 @@ struct Samples : Observer {
     if (!is_float(x.dtype())) return;
     const Values all = to_host(x);
     Values& some = list.emplace_back(x.dtype(), Values()).second;
-    for (size_t i = 0; i < all.size(); i += all.size() / 61 + 1) some.push_back(all[i]);
+    constexpr size_t kept = 61;  // a prime, so that they do not all lie in one column
+    for (size_t i = 0; i < all.size(); i += all.size() / kept + 1) some.push_back(all[i]);
   }
 
   std::vector<std::pair<DType, Values>> list;
@@ -55,74 +55,97 @@ DType computed_in(DType stored, const std::vector<Values>& runs) {
       if (i < run.size() && std::isfinite(run[i])) seen.insert(run[i]);
     }
     changed |= seen.size() > 1;
-    // Masks and whole numbers have few bits in any type.
-    if (seen.size() < 3) continue;
+    // Masks, steps and whole numbers have few bits in any type.
+    if (seen.size() < (runs[0].size() > 1 ? std::max<size_t>(runs.size(), 3) : 3)) continue;
     for (const double value : seen) {
       if (value != std::floor(value)) bits = std::max(bits, significant_bits(value));
     }
   }
   if (!changed) return DType::float64;
-  if (is_half(stored) || bits < 7 || bits > 24) return stored;
-  return bits <= 11 ? DType::float16 : DType::float32;
+  constexpr int too_few_bits = 6, float16_bits = 11, float32_bits = 24;
+  if (is_half(stored) || bits <= too_few_bits || bits > float32_bits) return stored;
+  return bits <= float16_bits ? DType::float16 : DType::float32;
 }
 
 }  // namespace
 
-double Direction::along(const Values& gradient) const {
+double along(const Direction& direction, const Values& gradient) {
   long double sum = 0;
-  for (size_t k = 0; k < elements.size(); ++k) sum += amounts[k] * gradient[elements[k]];
+  for (const auto& [element, amount] : direction) sum += amount * gradient[element];
   return sum;
+}
+
+Point::Point(const Tensor& x) : shape(x.shape()), values(to_host(x)) {
+  Values sizes;
+  for (const double value : values) {
+    if (std::isnormal(value)) sizes.push_back(std::abs(value));
+  }
+  std::ranges::nth_element(sizes, sizes.begin() + std::ssize(sizes) / 2);
+  if (!sizes.empty()) typical = sizes[sizes.size() / 2];
 }
 
 Subject::Subject(FunctionOf<Outputs> f, Tensors inputs, std::vector<int> wrt, Dice& dice,
                  int64_t& evaluations)
-    : f_(std::move(f)),
-      inputs_(inputs.begin(), inputs.end()),
-      wrt_(std::move(wrt)),
-      evaluations_(evaluations) {
+    : f(std::move(f)),
+      inputs(inputs.begin(), inputs.end()),
+      wrt(std::move(wrt)),
+      evaluations(evaluations) {
   Magnitudes magnitudes;
-  base_ = run();
+  base = run(this->inputs);
   magnitudes.most = 0;
-  y_ = flat(base_.ys);
-  for (const double y : y_) {
+  for (const double y : base.y) {
     const double u = std::isfinite(y) ? dice.cotangent() : 0;
-    cotangents_[0].push_back(u);
-    cotangents_[1].push_back(u == 0 ? 0 : std::copysign(dice.cotangent(), -u));
+    cotangents[0].push_back(u);
+    cotangents[1].push_back(u == 0 ? 0 : std::copysign(dice.cotangent(), -u));
   }
-  for (const int input : wrt_) pull(cotangents_[0], input);
-  magnitude_ = std::max(magnitudes.most, largest(y_));
+  for (const int input : this->wrt) pull(cotangents[0], input);
+  magnitude = std::max(magnitudes.most, largest(base.y));
 }
 
-Subject::Run Subject::run(int input, const Values& values) const {
+Values Subject::one_hot(int64_t offset) const {
+  Values unit(base.y.size());
+  unit[offset] = 1;
+  return unit;
+}
+
+Subject::Run Subject::run(std::vector<Tensor> xs) const {
   const Recording on(true);
-  Run run{inputs_, {}};
-  if (input >= 0) run.xs[input] = from_host(values.data(), inputs_[input]);
-  for (const int checked : wrt_) run.xs[checked] = watch(run.xs[checked]);
-  ++evaluations_;
-  run.ys = f_(run.xs);
+  Run run{std::move(xs)};
+  for (const int checked : wrt) run.xs[checked] = watch(run.xs[checked]);
+  ++evaluations;
+  run.ys = f(run.xs);
+  for (int k = 0; k < std::ssize(run.ys); ++k) {
+    if (!run.ys[k] || !is_float(run.ys[k].dtype())) continue;
+    run.floats.push_back(k);
+    std::ranges::copy(to_host(run.ys[k]), std::back_inserter(run.y));
+  }
   return run;
 }
 
-Values Subject::flat(const Outputs& ys) const {
-  Values all;
-  for (const Tensor& y : ys) {
-    if (!y || !is_float(y.dtype())) continue;
-    Values part = to_host(y);
-    if (all.empty()) {
-      all = std::move(part);
-    } else {
-      all.insert(all.end(), part.begin(), part.end());
-    }
+std::optional<Subject::Run> Subject::try_run(std::vector<Tensor> xs) const try {
+  Run found = run(std::move(xs));
+  return found.y.size() == base.y.size() ? std::optional(std::move(found)) : std::nullopt;
+} catch (const MemoryError&) {
+  throw;
+} catch (const std::exception&) {
+  return {};
+}
+
+std::vector<Tensor> Subject::nudged(const std::function<double(int, int64_t)>& share) const {
+  std::vector<Tensor> xs = inputs;
+  for (const int input : wrt) {
+    Point x(xs[input]);
+    for (int64_t i = 0; i < std::ssize(x.values); ++i) x.values[i] += share(input, i) * x.scale(i);
+    xs[input] = from_host(x.values.data(), xs[input]);
   }
-  return all;
+  return xs;
 }
 
 Values Subject::pull(const Run& run, const Values& cotangent, int input) const {
   std::vector<Tensor> ys, seeds;
   const double* next = cotangent.data();
-  for (const Tensor& y : run.ys) {
-    if (!y || !is_float(y.dtype())) continue;
-    ys.push_back(y);
+  for (const int k : run.floats) {
+    const Tensor& y = ys.emplace_back(run.ys[k]);
     seeds.push_back(from_host(next, y));
     next += y.size();
   }
@@ -131,18 +154,15 @@ Values Subject::pull(const Run& run, const Values& cotangent, int input) const {
 
 std::optional<Subject::Run> Subject::run_at(int input, Values x, const Direction& direction,
                                             double t) const {
-  for (size_t k = 0; k < direction.elements.size(); ++k) {
-    x[direction.elements[k]] += t * direction.amounts[k];
-  }
-  try {
-    return run(input, x);
-  } catch (const std::exception&) {
-    return {};
-  }
+  for (const auto& [element, amount] : direction) x[element] += t * amount;
+  std::vector<Tensor> xs = inputs;
+  xs[input] = from_host(x.data(), xs[input]);
+  return try_run(std::move(xs));
 }
 
 DType Subject::narrowest(int input, const Values& x, const Direction& direction) const {
   std::map<std::pair<size_t, DType>, std::vector<Values>> results;
+  // Steps whose binary digits never end, so that results use all the bits that they have.
   for (const double t : {1 / 97.0, 1 / 17.0, -1 / 19.0, 1 / 5.0}) {
     Samples samples;
     if (!run_at(input, x, direction, t)) continue;
@@ -150,7 +170,7 @@ DType Subject::narrowest(int input, const Values& x, const Direction& direction)
       results[{k, samples.list[k].first}].push_back(std::move(samples.list[k].second));
     }
   }
-  DType narrowest = inputs_[input].dtype();
+  DType narrowest = inputs[input].dtype();
   for (const auto& [step, runs] : results) {
     const DType dtype = computed_in(step.second, runs);
     if (Resolution::of(dtype).epsilon > Resolution::of(narrowest).epsilon) narrowest = dtype;
@@ -158,16 +178,10 @@ DType Subject::narrowest(int input, const Values& x, const Direction& direction)
   return narrowest;
 }
 
-void Subject::locate(int64_t offset, Finding& finding) const {
-  for (finding.output = 0;; ++finding.output) {
-    const Tensor& y = base_.ys[finding.output];
-    if (!y || !is_float(y.dtype())) continue;
-    if (offset < y.size()) {
-      finding.output_index = unravel(offset, y.shape());
-      return;
-    }
-    offset -= y.size();
-  }
+Finding Subject::locate(int64_t offset) const {
+  auto output = base.floats.begin();
+  while (offset >= base.ys[*output].size()) offset -= base.ys[*output++].size();
+  return {.output = *output, .output_index = unravel(offset, base.ys[*output].shape())};
 }
 
 }  // namespace pullback::check

@@ -46,12 +46,30 @@ TEST(Gradcheck, ReportsBothSidesOfAKink) {
 
 TEST(Gradcheck, AcceptsOnlyAValueBetweenTheSidesOfAKink) {
   const auto with_slope = [](double slope) {
-    const auto rule = [=](const Tensor& g, const Tensor&) { return slope * reshape(g, {1}); };
+    const auto rule = [=](const Tensor& g, const Tensor& x) {
+      return reshape(g, {1}) * (x.item() < 1 ? 3 : x.item() > 1 ? 6 : slope);
+    };
     return check(op("sample", sample_row, rule), {make({1}, {1})});
   };
   EXPECT_TRUE(fails(with_slope(9), "analytic 9 is not between the two sides of a kink, left 3"));
   EXPECT_TRUE(fails(with_slope(2.999), "not between"));
   EXPECT_TRUE(passes(with_slope(4)));
+}
+
+TEST(Gradcheck, FailsAValueThatIsRightOnlyOnTheKink) {
+  const auto always_4 = [](const Tensor& g, const Tensor&) { return 4 * reshape(g, {1}); };
+  EXPECT_TRUE(fails(check(op("sample", sample_row, always_4), {make({1}, {1})}), "off a kink"));
+}
+
+TEST(Gradcheck, CountsWhatItCouldNotCheck) {
+  const Report partly = check([](const Tensor& x) { return exp(x); }, {make({0, -inf}, {2})});
+  EXPECT_TRUE(passes(partly));
+  EXPECT_EQ(partly.unchecked, 1);
+  const auto only_at_1 = [](const Tensor& x) {
+    if (x.item() != 1) throw ValueError("x must be 1.");
+    return x;
+  };
+  EXPECT_TRUE(fails(check(only_at_1, {scalar(1)}), "nothing was checked"));
 }
 
 TEST(Gradcheck, TellsAKinkNearbyFromOneAtThePoint) {

@@ -34,6 +34,9 @@ struct Report {
   int64_t evaluations = 0;
   /// The verdict, in a few lines.
   std::string message;
+  /// The input elements that could not be judged, over all orders: no step could be taken, or
+  /// rounding would hide an error of a tenth. If nothing could be judged, the check fails.
+  int64_t unchecked = 0;
 };
 inline std::string to_text(const Report& report) { return report.message; }
 
@@ -65,7 +68,8 @@ struct GradcheckOptions {
 
 /// Compares the pullback of `f` at `inputs` with finite differences, in float64 if `f` allows it.
 /// Steps and tolerances come from the function itself. At a kink, any value between the one-sided
-/// slopes is right. Integer inputs and outputs pass through, and no parameter's `grad` changes.
+/// slopes is right, and a point off the kink is checked too. Integer inputs and outputs pass
+/// through, and no parameter's `grad` changes.
 Report gradcheck(const FunctionOf<Outputs>& f, Tensors inputs,
                  const GradcheckOptions& options = {});
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from . import _core
 from ._core import Tensor
+from ._foreign import MAX_RANK
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Report:
 
     `failures` and `kinks` have one entry for each input element; in a large input, only for those
     that the search came to. `culprit` names the recorded step at fault, if one was found.
+    `unchecked` counts the input elements that could not be judged, over all orders.
     """
 
     ok: bool
@@ -48,6 +50,7 @@ class Report:
     culprit: str | None
     evaluations: int
     message: str
+    unchecked: int = 0
 
     def __bool__(self) -> bool:
         return self.ok
@@ -69,18 +72,21 @@ class GradcheckError(AssertionError):
         return type(self), (self.report,)
 
 
-def _holds_floats(value: object) -> bool:
-    if isinstance(value, list | tuple):
-        return any(map(_holds_floats, value))
-    return isinstance(value, float | np.floating)
+def _holds_floats(call: str, value: object, depth: int = 0) -> bool:
+    if not isinstance(value, list | tuple):
+        return isinstance(value, float | np.floating)
+    if depth == MAX_RANK:  # which also ends a list that holds itself
+        raise ValueError(f"{call}: an input is nested too deeply: a tensor has at most 12 axes.")
+    found = [_holds_floats(call, item, depth + 1) for item in value]  # all, to see every depth
+    return any(found)
 
 
-def as_variable(value: Any) -> Any:
+def as_variable(call: str, value: Any) -> Any:
     """A tensor or array for what holds data, and None for an option such as an axis or a shape.
 
     Python floats keep all their digits.
     """
-    if _holds_floats(value):
+    if _holds_floats(call, value):
         return np.asarray(value)
     is_array = hasattr(value, "__dlpack__") or hasattr(value, "__array__")
     return value if is_array and not isinstance(value, np.generic) else None
@@ -105,19 +111,19 @@ def gradcheck(
     """Compares the derivatives of `f(*inputs)`, up to `order`, with finite differences.
 
     It works in float64 if `f` allows that, and takes its steps and tolerances from `f` itself. At
-    a kink, any value between the one-sided slopes is right. `wrt` lists the positions to check,
-    by default those of all float inputs; integers and other options pass through. A failure raises
-    `GradcheckError`, unless `raise_exception` is False.
+    a kink, any value between the one-sided slopes is right, and a point off the kink is checked
+    too. `wrt` lists the positions to check, by default those of all float inputs; integers and
+    other options pass through. With `raise_exception`, a failure raises `GradcheckError`.
     """
     given = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
     positions = wrt if wrt is None or isinstance(wrt, Iterable) else [wrt]
     function = with_options("gradcheck", f, given)
     with np.errstate(all="ignore"):  # a trial step may leave the domain of a NumPy op
-        ok, failures, kinks, repeatable, culprit, evaluations, message = _core._gradcheck(
-            function, [as_variable(x) for x in given], order, positions, seed
+        ok, failures, kinks, repeatable, culprit, *rest = _core._gradcheck(
+            function, [as_variable("gradcheck", x) for x in given], order, positions, seed
         )
     failures, kinks = ([Finding(*fields) for fields in found] for found in (failures, kinks))
-    report = Report(ok, failures, kinks, repeatable, culprit or None, evaluations, message)
+    report = Report(ok, failures, kinks, repeatable, culprit or None, *rest)
     if raise_exception and not ok:
         raise GradcheckError(report)
     return report

@@ -77,7 +77,7 @@ def check_grad(
     _core._check_grad(
         lambda **tensors: f(**{**inputs, **tensors}),
         list(inputs),
-        [as_variable(value) for value in inputs.values()],
+        [as_variable("check_grad", value) for value in inputs.values()],
         checked,
         frozen,
         numeric_grad_delta,
