@@ -124,6 +124,24 @@ def make_warp(case: Case, random: np.random.Generator) -> Array:
     )
 
 
+def off_kinks(warp: Array) -> Array:
+    """At a whole or half pixel, rounding decides which side's value or slope a contender gives."""
+    halves, fraction = np.divmod(2 * warp, 1)
+    return np.asarray((halves + fraction.clip(0.01, 0.99)) / 2)
+
+
+def break_ties(features: Array, ids: Array, random: np.random.Generator) -> None:
+    """Redraws features that share a neighbourhood's maximum, whose gradient could go to either."""
+    for channels, neighbours in zip(features, ids, strict=True):
+        for values in channels:
+            while True:
+                is_largest = values[neighbours] == values[neighbours].max(0)
+                tied = neighbours[is_largest & (is_largest.sum(0) > 1)]
+                if not tied.size:
+                    break
+                values[tied] = random.standard_normal(tied.size)
+
+
 STN_WEIGHTS = [
     (8, 1, 7, 7),
     (10, 8, 5, 5),
@@ -152,7 +170,7 @@ def make_inputs(case: Case) -> tuple[list[Array], list[Array]]:
     if case.op == "correlation_cost":
         return [data, normal(*data.shape)], []
     if case.op in ("resampler", "grid_sample"):
-        warp = make_warp(case, random)
+        warp = off_kinks(make_warp(case, random))
         if case.op == "grid_sample":
             warp = (2 * warp + 1) / np.array(space[::-1], np.float32) - 1
         return [data, warp.astype(np.promote_types(case.dtype, "float32"))], []
@@ -162,6 +180,7 @@ def make_inputs(case: Case) -> tuple[list[Array], list[Array]]:
         ids = np.stack([cKDTree(cloud).query(cloud, case.options["k"])[1].T for cloud in points])
         neighborhood = np.ascontiguousarray(ids, np.int32)
         if case.op == "flex_pooling":
+            break_ties(data, ids, random)
             return [data], [neighborhood]
         weights = normal(4, channels, case.options["d_out"])
         position = np.ascontiguousarray(points.transpose(0, 2, 1), case.dtype)

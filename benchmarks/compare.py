@@ -18,29 +18,16 @@ from worker import Timing
 PEERS = ["torch", "compiled_torch", "jax", "tensorflow"]
 
 
-def in_own_process(contender: str, device: str, cases: list[Case]) -> Any:
+def in_own_process(contender: str, device: str, cases: list[Case], folder: str) -> Any:
     print(f"Timing {contender}", file=sys.stderr)
     environment = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
     if contender != "pullback":  # spares the peers the page faults of fresh memory
         environment |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 34)}
-    with tempfile.NamedTemporaryFile() as output:
-        worker = [sys.executable, str(Path(__file__).with_name("worker.py"))]
-        names = [case.name for case in cases]
-        subprocess.run(
-            [*worker, contender, device, output.name, *names], env=environment, check=True
-        )
-        return pickle.load(output)
-
-
-def check_agreement(case: Case, ours: Timing, peer: Timing) -> None:
-    """A few samples may differ: at a kink or a tie, either side's gradient is right."""
-    tolerance = 2e-2 if case.dtype == "float16" else 2e-3
-    for i, (a, b) in enumerate(zip(ours.samples, peer.samples, strict=True)):
-        a, b = a.astype(float), b.astype(float)
-        if np.mean(np.abs(a - b) <= tolerance * (np.abs(b) + np.abs(b).mean())) < 0.98:
-            sys.exit(
-                f"{case}: {peer.form} disagrees on {f'gradient {i - 1}' if i else 'the result'}."
-            )
+    worker = [sys.executable, str(Path(__file__).with_name("worker.py"))]
+    names = [case.name for case in cases]
+    if subprocess.call([*worker, contender, device, folder, *names], env=environment):
+        sys.exit(f"Timing {contender} failed.")
+    return pickle.loads(Path(folder, "timings").read_bytes())
 
 
 @dataclass
@@ -108,18 +95,17 @@ def main() -> None:
         parser.error("--rounds must be at least 1")
 
     speeds, ours, peers = [], [], []
-    for _ in range(arguments.rounds):
-        speeds.append(in_own_process("machine", arguments.device, []))
-        ours += in_own_process("pullback", arguments.device, cases)
-        for contender in arguments.peers:
-            peers += in_own_process(contender, arguments.device, cases)
+    with tempfile.TemporaryDirectory() as folder:
+        for _ in range(arguments.rounds):
+            speeds.append(in_own_process("machine", arguments.device, [], folder))
+            ours += in_own_process("pullback", arguments.device, cases, folder)
+            for contender in arguments.peers:
+                peers += in_own_process(contender, arguments.device, cases, folder)
     bandwidth, rate = np.max(speeds, axis=0)
     rows = []
     for case in cases:
         timing = min((t for t in ours if t.case == case.name), key=lambda t: t.seconds)
         rivals = [peer for peer in peers if peer.case == case.name]
-        for peer in rivals:
-            check_agreement(case, timing, peer)
         floor = max(
             timing.bytes / bandwidth,
             timing.operations * (2 if case.dtype == "float64" else 1) / rate,

@@ -1,4 +1,7 @@
-"""Times one contender, alone in its process: `worker.py CONTENDER DEVICE OUTPUT CASE...`."""
+"""Times one contender, alone in its process: `worker.py CONTENDER DEVICE FOLDER CASE...`.
+
+pullback runs first and leaves its results in the folder. Each peer must then agree with them.
+"""
 
 import importlib
 import pickle
@@ -10,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from cases import TABLE, Array, make_inputs, operations, sweep
+from cases import TABLE, Array, Case, make_inputs, operations, sweep
 
 
 def timed(step: Callable[[], Any], device: str) -> float:
@@ -41,7 +44,6 @@ class Timing:
     case: str
     form: str
     seconds: float
-    samples: list[Array]  # of the result and of each gradient
     bytes: int  # that any implementation must read or write
     operations: float
 
@@ -58,33 +60,43 @@ def measure_machine(device: str) -> tuple[float, float]:
     )
 
 
-def measure(contender: str, device: str, names: list[str]) -> list[Timing]:
+def check_agreement(case: Case, form: str, theirs: list[Array], ours: list[Array]) -> None:
+    """Every element counts. Rounding scales with a sum's terms, so the mean size is allowed too."""
+    tolerance = 2e-2 if case.dtype == "float16" else 2e-3
+    for i, (a, b) in enumerate(zip(ours, theirs, strict=True)):
+        what = f"{case}: {form} disagrees on {f'gradient {i - 1}' if i else 'the result'}"
+        if a.shape != b.shape:
+            sys.exit(f"{what}, which is {b.shape} and not {a.shape}.")
+        a, b = a.astype(np.float32), b.astype(np.float32)
+        if wrong := np.sum(~(np.abs(a - b) <= tolerance * (np.abs(b) + np.abs(b).mean()))):
+            sys.exit(f"{what}, in {wrong} of {a.size} elements, by up to {np.abs(a - b).max()}.")
+
+
+def measure(contender: str, device: str, folder: Path, names: list[str]) -> list[Timing]:
     module = importlib.import_module(f"with_{contender}")
     timings = []
     for case in (case for case in TABLE + sweep() if case.name in names):
         tracked, fixed = make_inputs(case)
         for form, step in module.forms(case, tracked, fixed, device):
             results = [module.to_numpy(x) for x in step()]
-            samples = [
-                x.ravel()[np.random.default_rng(3).integers(0, x.size, 2000)] for x in results
-            ]
+            ours = folder / case.name
+            if contender == "pullback":
+                ours.write_bytes(pickle.dumps(results))
+            else:
+                check_agreement(case, form, results, pickle.loads(ours.read_bytes()))
             # Inputs are read by both passes; the result is written and its cotangent read.
             moved = 2 * sum(x.nbytes for x in tracked + fixed) + sum(x.nbytes for x in results)
             work = moved + results[0].nbytes, operations(case, results[0].size)
             del results
-            timings.append(
-                Timing(
-                    case.name,
-                    form,
-                    best_time(step, device, 1 if case.target else 0.3),
-                    samples,
-                    *work,
-                )
-            )
+            seconds = best_time(step, device, 1 if case.target else 0.3)
+            timings.append(Timing(case.name, form, seconds, *work))
     return timings
 
 
 if __name__ == "__main__":
-    contender, device, output, *names = sys.argv[1:]
-    found = measure_machine(device) if contender == "machine" else measure(contender, device, names)
-    Path(output).write_bytes(pickle.dumps(found))
+    contender, device, folder, *names = sys.argv[1:]
+    if contender == "machine":
+        found: Any = measure_machine(device)
+    else:
+        found = measure(contender, device, Path(folder), names)
+    Path(folder, "timings").write_bytes(pickle.dumps(found))

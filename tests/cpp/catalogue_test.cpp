@@ -176,14 +176,15 @@ class Catalogue : public ::testing::TestWithParam<size_t> {
   }
 
   /// The sample's values are exact in float32.
-  static void check(Draw& d, int64_t variant, const std::function<void(const Sample&)>& body) {
-    Sample sample = op().sample(d);
+  static void check(Draw& d, int64_t variant, const std::function<void(const Sample&)>& body,
+                    const Op& checked = op()) {
+    Sample sample = checked.sample(d);
     std::string inputs;
     for (Table& x : sample.inputs) {
       inputs += text(" ", x.dtype == real ? "float" : to_text(x.dtype), x.shape);
       for (double& value : x.data) value = static_cast<float>(value);
     }
-    SCOPED_TRACE(text(op().name, " sample ", variant, ":", d.description(), inputs));
+    SCOPED_TRACE(text(checked.name, " sample ", variant, ":", d.description(), inputs));
     EXPECT_NO_THROW(body(sample));
   }
 
@@ -222,6 +223,7 @@ TEST_P(Catalogue, DerivativesToThirdOrder) {
       if (expected[which].dtype != real || output.xs.empty()) continue;
       const Report report = gradcheck(output.f, output.xs, {.order = 3, .raise_exception = false});
       EXPECT_TRUE(report.ok) << report.message;
+      EXPECT_EQ(report.unchecked, 0) << report.message;
     }
   });
 }
@@ -239,14 +241,6 @@ TEST_P(Catalogue, HalvesRoundOnce) {
         EXPECT_TRUE(same_bits(narrow[i], astype(wide[i], dtype == real ? half : dtype)))
             << "result " << i << " of outputs, gradients";
       }
-    }
-  });
-}
-
-TEST_P(Catalogue, AgreesWithTheCpu) {
-  for_each_sample(Size::small, [](const Sample& sample) {
-    for (const DType dtype : {float32, float64}) {
-      expect_close(Pass(sample, dtype).all(), Pass(sample, dtype, Device()).all());
     }
   });
 }
@@ -321,6 +315,74 @@ TEST_P(Catalogue, BadCalls) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, Catalogue, ::testing::Range<size_t>(0, catalogue().size()),
+                         [](const auto& test) { return catalogue()[test.param].name; });
+
+/// A size at which a kernel takes another path than it does for the large samples.
+struct LargeSize {
+  const char *op, *path;
+  std::vector<int64_t> variants;  ///< which choose the sampler's rank, layout and options
+  std::deque<Shape> shapes;       ///< in the order in which the sampler draws them
+};
+
+const LargeSize large_sizes[] = {
+    {"affine_grid", "gradient_in_parts", {0}, {{1, 300, 500}}},
+    {"avg_pool2d", "wide_rows", {0, 1}, {{1, 2, 40, 3000}}},
+    {"conv2d", "many_bands", {1}, {{3}, {1, 2, 60, 700}}},
+    {"conv2d", "large_weights", {1}, {{200}, {3, 200, 2, 2}}},
+    {"correlation_cost", "wide_rows", {0, 1}, {{1, 3, 3, 600}}},
+    {"correlation_cost", "many_channels", {0, 1}, {{1, 600, 4, 40}}},
+    {"flex_convolution", "position_gradient_in_blocks", {0}, {{3}, {20, 2}, {1, 5, 6000}}},
+    {"flex_pooling", "past_the_first_cache", {0}, {{3}, {1, 8, 40'000}}},
+    {"flex_pooling", "past_the_last_cache", {0}, {{2}, {1, 9, (1 << 18) + 5}}},
+    {"interpolate", "many_bands", {0, 2}, {{1, 2, 150, 300}, {311, 133}}},
+    {"local_response_norm", "long_narrow_lanes", {1}, {{1, (1 << 19) + 1, 2}}},
+    {"lrn", "long_rows", {0}, {{2, 100'001}}},
+    {"matmul", "long_sums", {0, 1, 2, 3, 7}, {{2, 1, 3, 9000}, {5}}},
+    {"matmul", "many_tiles", {0}, {{1, 1, 500, 5}, {900}}},
+    {"max", "long_axes", {0, 1}, {{70'001, 5}}},
+    {"max_pool2d", "wide_rows", {0, 1}, {{1, 2, 40, 3000}}},
+    {"resampler", "ring_of_rows", {2, 6, 10, 14}, {{1, 17}, {120, 130}, {120, 130}}},
+    {"sum", "in_parts", {0, 6, 7}, {{70'001, 5}}},
+    {"take", "sparse_gradient", {0, 1}, {{3000, 100}, {2, 200}}},
+};
+
+class LargeSizes : public Catalogue {};
+
+TEST_P(LargeSizes, ValuesAndGradients) {
+  const LargeSize& size = large_sizes[GetParam()];
+  const auto body = [](const Sample& sample) {
+    check_values(sample);
+    expect_adjoint_identity(sample, Slope(sample));
+  };
+  for (const int64_t variant : size.variants) {
+    Draw d(Size::large, variant);
+    d.given_shapes = size.shapes;
+    check(d, variant, body, *std::ranges::find(catalogue(), size.op, &Op::name));
+    EXPECT_TRUE(d.given_shapes.empty());
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, LargeSizes, ::testing::Range<size_t>(0, std::size(large_sizes)),
+                         [](const auto& test) {
+                           const LargeSize& size = large_sizes[test.param];
+                           return text(size.op, "_", size.path);
+                         });
+
+/// These compare two devices, and so exist only when the one under test is not the CPU.
+class OtherDevice : public Catalogue {};
+
+TEST_P(OtherDevice, AgreesWithTheCpu) {
+  for_each_sample(Size::small, [](const Sample& sample) {
+    for (const DType dtype : {float32, float64}) {
+      expect_close(Pass(sample, dtype).all(), Pass(sample, dtype, Device()).all());
+    }
+  });
+}
+
+GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(OtherDevice);
+INSTANTIATE_TEST_SUITE_P(, OtherDevice,
+                         ::testing::Range<size_t>(0,
+                                                  test_device().is_cpu() ? 0 : catalogue().size()),
                          [](const auto& test) { return catalogue()[test.param].name; });
 
 }  // namespace

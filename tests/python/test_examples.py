@@ -91,16 +91,19 @@ def figures(name, folder, *arguments):
     return {row: float(x) for row, x in re.findall(r"(?m)^  (.*?) +([\d.]+)%?$", printed)}
 
 
-def test_stereo_finds_a_known_shift(tmp_path):
+def test_stereo_learns_to_ignore_channels_that_do_not_match(tmp_path):
     iio = pytest.importorskip("imageio.v3")
-    scene = np.random.default_rng(0).integers(0, 256, (40, 69, 3), np.uint8)
-    truth = np.full((40, 60), 9, np.float32)
+    random = np.random.default_rng(0)
+    left, right = random.integers(0, 256, (2, 160, 60, 3), np.uint8)
+    scene = random.integers(96, 160, (160, 69), np.uint8)  # faint, and in the red channel alone
+    left[..., 0], right[..., 0] = scene[:, :60], scene[:, 9:]
+    truth = np.full((160, 60), 9, np.float32)
     truth[:, :12] = np.inf
-    files = {"left.png": scene[:, :60], "right.png": scene[:, 9:], "truth.pfm": truth}
+    files = {"left.png": left, "right.png": right, "truth.pfm": truth}
     for name, image in files.items():
         iio.imwrite(tmp_path / name, image, plugin="pillow")
-    errors = figures("stereo", tmp_path, "--data", *files, "--steps", "3", "--disparities", "15")
-    assert list(errors.values()) == [0, 0, 0, 0]
+    errors = figures("stereo", tmp_path, "--data", *files, "--steps", "400", "--disparities", "15")
+    assert errors["untrained features"] > 25 and errors["learned features"] < 2
 
 
 def test_point_cloud_tells_a_plane_from_a_thicket(tmp_path):
