@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Time the workloads beside PyTorch, JAX and TensorFlow. Also: bench sweep|scale|small|cuda.
+# Time the workloads beside their peers. Also: bench sweep|scale|cliffs|small|cuda.
 source "$(dirname "$0")/common.sh"
 
 part=table
@@ -9,12 +9,15 @@ case $part in
   table) command=(compare.py) ;;
   sweep) command=(compare.py --sweep) ;;
   scale) command=(scale.py) ;;
+  cliffs) command=(cliffs.py) ;;
   small) command=(small.py build-bench/lib) ;;
   cuda) command=(compare.py --device cuda --peers torch) && cuda=ON ;;
-  *) echo "Usage: ./dev bench [sweep|scale|small|cuda] [--help]" >&2 && exit 2 ;;
+  *) echo "Usage: ./dev bench [sweep|scale|cliffs|small|cuda] [--help]" >&2 && exit 2 ;;
 esac
 
-packages=(numpy scipy safetensors pybind11)
+need_apt nlohmann-json3-dev
+packages=(numpy scipy pybind11)
+[[ $part != cliffs ]] || packages+=(torch)
 if [[ ${command[0]} == compare.py ]]; then
   # JAX and TensorFlow are large, so they come only if they will run.
   peers="${command[*]} $*"
@@ -26,6 +29,6 @@ if [[ ${command[0]} == compare.py ]]; then
 fi
 need_pip "${packages[@]}"
 build build-bench -DPULLBACK_CUDA=$cuda -DPULLBACK_TESTS=OFF -DPULLBACK_EXAMPLES=OFF \
-  -DPULLBACK_PYTHON=ON -DPython_EXECUTABLE="$PYTHON"
+  -DPULLBACK_PYTHON=ON -DPython_EXECUTABLE="$PYTHON" -DPULLBACK_CPU_SETS="$(instruction_set)"
 
 PYTHONPATH=$ROOT/build-bench/python exec "$PYTHON" "benchmarks/${command[0]}" "${command[@]:1}" "$@"

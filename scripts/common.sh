@@ -75,15 +75,24 @@ need_everything() {
     -DPython_EXECUTABLE="$PYTHON")
 }
 
-# build_sanitized DIR SANITIZERS TARGET...: builds the C++ targets with one CPU back end, which is
-# that of PULLBACK_CPU or else this processor's best.
+# instruction_set: prints that of PULLBACK_CPU, or else this processor's best.
+instruction_set() {
+  if [[ -n ${PULLBACK_CPU:-} ]]; then echo "$PULLBACK_CPU"
+  elif grep -qsw avx512vl /proc/cpuinfo; then echo avx512
+  elif grep -qsw avx2 /proc/cpuinfo; then echo avx2
+  else echo baseline; fi
+}
+
+# in_shards PROGRAM ARGS...: runs a GoogleTest program with its tests shared among the cores.
+in_shards() {
+  seq 0 $(($(nproc) - 1)) |
+    xargs -P 0 -I{} env GTEST_TOTAL_SHARDS="$(nproc)" GTEST_SHARD_INDEX={} "$@" --gtest_brief=1
+}
+
+# build_sanitized DIR SANITIZERS TARGET...: builds the C++ targets for one instruction set.
 build_sanitized() {
   need_apt libgtest-dev nlohmann-json3-dev
-  if [[ -z ${PULLBACK_CPU:-} ]]; then
-    export PULLBACK_CPU=baseline
-    if grep -qw avx2 /proc/cpuinfo; then PULLBACK_CPU=avx2; fi
-    if grep -qw avx512vl /proc/cpuinfo; then PULLBACK_CPU=avx512; fi
-  fi
+  PULLBACK_CPU=$(instruction_set) && export PULLBACK_CPU
   build "$1" -DPULLBACK_SANITIZE="$2" -DPULLBACK_CPU_SETS="$PULLBACK_CPU" -DPULLBACK_CUDA=OFF \
     -DPULLBACK_MPI=OFF -DPULLBACK_EXAMPLES=OFF -DCMAKE_BUILD_TYPE=Debug \
     -DCMAKE_CXX_FLAGS_DEBUG="${OPTIMISE:--O1} -g1 -w" -- "pullback_cpu_$PULLBACK_CPU" "${@:3}"

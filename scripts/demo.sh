@@ -4,7 +4,7 @@ source "$(dirname "$0")/common.sh"
 
 need_apt g++ cmake ninja-build ccache libeigen3-dev "${DEMO_PACKAGES[@]}"
 build build-examples "$(cuda_option "$@")" -DPULLBACK_TESTS=OFF -DPULLBACK_PYTHON=OFF \
-  -DPULLBACK_EXAMPLES=ON
+  -DPULLBACK_EXAMPLES=ON -DPULLBACK_CPU_SETS="$(instruction_set)"
 
 cd "$CALLER_DIR"
 exec "$ROOT/build-examples/examples/spatial_transformer" "$@"

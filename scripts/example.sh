@@ -14,9 +14,10 @@ case $name in
     ;;
 esac
 
-need_pip numpy safetensors pybind11 matplotlib tqdm "${packages[@]}"
+need_apt nlohmann-json3-dev
+need_pip numpy pybind11 matplotlib tqdm "${packages[@]}"
 build build-examples "$(cuda_option "$@")" -DPULLBACK_TESTS=OFF -DPULLBACK_EXAMPLES=OFF \
-  -DPULLBACK_PYTHON=ON -DPython_EXECUTABLE="$PYTHON"
+  -DPULLBACK_PYTHON=ON -DPython_EXECUTABLE="$PYTHON" -DPULLBACK_CPU_SETS="$(instruction_set)"
 
 cd "$CALLER_DIR"
 PYTHONPATH=$ROOT/build-examples/python exec "$PYTHON" "$ROOT/examples/$name.py" "${@:2}"

@@ -47,11 +47,12 @@ check_fetch() {
   train_in_cpp source/build-fetch -DPULLBACK_SOURCE="$work/source" -DPULLBACK_CUDA=OFF
 }
 
-# The wheel is built from the sdist, with the system's Eigen out of sight.
+# The wheel is built from the sdist, with the system's Eigen and nlohmann-json out of sight.
 check_wheel() {
-  CMAKE_ARGS="-DPULLBACK_CUDA=OFF -DCMAKE_IGNORE_PATH=/usr/share/eigen3/cmake" \
+  CMAKE_ARGS="-DPULLBACK_CUDA=OFF -DCMAKE_IGNORE_PATH='/usr/share/eigen3/cmake;/usr/include'" \
     SKBUILD_BUILD_VERBOSE=true quietly "$PYTHON" -m build source --outdir dist
   grep -q cmeel.prefix log || { echo "The wheel was not built with PyPI's Eigen." && return 1; }
+  grep -q nlohmann_json/include log || { echo "The wheel was not built with PyPI's JSON." && return 1; }
   local bytes
   bytes=$(stat --format=%s dist/*.whl)
   echo "$(basename dist/*.whl) has $bytes bytes"

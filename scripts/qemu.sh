@@ -6,7 +6,7 @@ need_apt qemu-user
 # Emulated vector arithmetic is slow, so these are the suites that reach every kernel quickly. To
 # run others, pass another --gtest_filter.
 suites='Catalogue.Values/*:Catalogue.AdjointAndJvp/*:Catalogue.Halves*:Required*:*Faults.*'
-tests=(tests/pullback_tests --gtest_brief=1 --gtest_filter="$suites")
+tests=(tests/pullback_tests --gtest_filter="$suites")
 
 if [[ ${1:-} == aarch64 ]]; then
   need_apt cmake make g++-aarch64-linux-gnu googletest nlohmann-json3-dev
@@ -19,13 +19,13 @@ if [[ ${1:-} == aarch64 ]]; then
   build build-aarch64 "${cross[@]}" -DGTest_ROOT="$gtest" -DPULLBACK_CUDA=OFF \
     -DPULLBACK_EXAMPLES=OFF -DPULLBACK_MPI=OFF
   cd build-aarch64
-  qemu-aarch64 -L /usr/aarch64-linux-gnu "${tests[@]}" "${@:2}"
+  in_shards qemu-aarch64 -L /usr/aarch64-linux-gnu "${tests[@]}" "${@:2}"
 else
   need_everything
   build build "${EVERYTHING[@]}"
   cd build
   for processor in Nehalem Haswell; do
     echo "On $processor:"
-    qemu-x86_64 -cpu "$processor,check=off" "${tests[@]}" "$@"
+    in_shards qemu-x86_64 -cpu "$processor,check=off" "${tests[@]}" "$@"
   done
 fi

@@ -11,5 +11,6 @@ else
   filter='-Heavy.*'
 fi
 
-build_sanitized $folder $sanitizers pullback_tests
-$folder/tests/pullback_tests --gtest_brief=1 --gtest_filter="$filter" "$@"
+build_sanitized $folder $sanitizers pullback_tests pullback_system_tests
+in_shards $folder/tests/pullback_tests --gtest_filter="$filter" "$@"
+[[ $sanitizers == thread ]] || in_shards $folder/tests/pullback_system_tests "$@"

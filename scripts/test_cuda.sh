@@ -59,8 +59,7 @@ on_emulation() {
   unset PULLBACK_EMULATED_MB
   # An emulated GPU uses one core, so the long suite is shared among several.
   echo "-- tests/pullback_tests"
-  seq 0 $(($(nproc) - 1)) | xargs -P 0 -I{} env GTEST_TOTAL_SHARDS="$(nproc)" GTEST_SHARD_INDEX={} \
-    "$tree/tests/pullback_tests" --gtest_filter='-Heavy.*' --gtest_brief=1 || status=1
+  in_shards "$tree/tests/pullback_tests" --gtest_filter='-Heavy.*:LargeSizes.*' || status=1
 }
 
 # The Python packages are not installed here, so that a machine with no network can run the rest.
