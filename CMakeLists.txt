@@ -40,7 +40,7 @@ set(modules core autograd ops train)
 list(TRANSFORM modules APPEND /*.cpp OUTPUT_VARIABLE source_patterns)
 list(TRANSFORM modules APPEND /include OUTPUT_VARIABLE include_folders)
 list(TRANSFORM include_folders APPEND /pullback/*.h OUTPUT_VARIABLE header_patterns)
-file(GLOB sources CONFIGURE_DEPENDS ${source_patterns} autograd/*/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS ${source_patterns} autograd/*/*.cpp ops/*/*.cpp)
 file(GLOB headers CONFIGURE_DEPENDS ${header_patterns})
 
 add_library(pullback SHARED ${sources})

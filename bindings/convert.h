@@ -7,8 +7,8 @@
 #include "bindings/pullbacks.h"
 #include "pullback/elementwise.h"
 #include "pullback/movement.h"
+#include "pullback/pair.h"
 #include "pullback/transforms.h"
-#include "pullback/windows.h"
 
 namespace py = pybind11;
 

@@ -2,7 +2,9 @@
 #include "pullback/network.h"
 
 #include "bindings/define.h"
+#include "pullback/conv.h"
 #include "pullback/matmul.h"
+#include "pullback/pooling.h"
 
 namespace pullback::python {
 

@@ -1,8 +1,8 @@
 // `x[index]` by NumPy's rules, as one strided copy or one gather where that is enough.
 #include "bindings/define.h"
 #include "bindings/tensor_type.h"
-#include "ops/part.h"
-#include "ops/picks.h"
+#include "ops/common/strided_slice.h"
+#include "ops/common/gather.h"
 #include "pullback/creation.h"
 #include "pullback/indexing.h"
 
@@ -70,7 +70,7 @@ struct View {
     return reshape(part.is_whole() ? x : part.read("slice", x), shape);
   }
 
-  Part part;
+  StridedSlice part;
   Shape shape = {}, strides = {};
 };
 
@@ -149,7 +149,7 @@ Tensor select(const Tensor& x, const std::vector<Item>& items) {
   if (ellipses > 1) throw IndexError("an index can hold only one '...'.");
   if (used > x.rank()) throw IndexError("", x, " has too few axes for ", used, " indices.");
 
-  View view{Part(x.shape())};
+  View view{StridedSlice(x.shape())};
   std::vector<Pick> picks;
   int axis = 0, runs = 0;  // of neighbouring arrays and integers, which NumPy counts alike
   bool in_run = false;

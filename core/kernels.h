@@ -18,10 +18,10 @@
 #include "core/kernels/matmul.h"
 #include "core/kernels/movement.h"
 #include "core/kernels/point_cloud.h"
+#include "core/kernels/pooling.h"
 #include "core/kernels/reduce.h"
 #include "core/kernels/resize.h"
 #include "core/kernels/sampling.h"
-#include "core/kernels/windows.h"
 
 #define PULLBACK_KERNELS(X)       \
   PULLBACK_CONV_KERNELS(X)        \
@@ -36,7 +36,7 @@
   PULLBACK_REDUCE_KERNELS(X)      \
   PULLBACK_RESIZE_KERNELS(X)      \
   PULLBACK_SAMPLING_KERNELS(X)    \
-  PULLBACK_WINDOWS_KERNELS(X)
+  PULLBACK_POOLING_KERNELS(X)
 
 namespace pullback {
 

@@ -66,9 +66,11 @@ class AxisRule {
  public:
   AxisRule() = default;
   PULLBACK_INLINE AxisRule(const Sampling& s, int axis)
-      : outside_(s.outside), order_(s.order[axis]), in_pixels_(s.frame == Frame::pixels) {
+      : outside_(s.outside),
+        order_(s.order[axis]),
+        in_pixels_(s.frame == CoordinateSystem::pixels) {
     last_ = static_cast<T>(s.size[axis] - 1);
-    low_ = s.frame == Frame::edges ? T(-0.5) : T(0);
+    low_ = s.frame == CoordinateSystem::edges ? T(-0.5) : T(0);
     span_ = last_ - 2 * low_;
     scale_ = in_pixels_ ? T(1) : span_ / 2;
   }
@@ -86,7 +88,7 @@ class AxisRule {
     }
     V x = to_pixels(coordinate);
     // 0, or NaN where no pixel is meant. From here on x is finite.
-    const V poison = outside_ == Outside::reflection ? x - x : (x == x ? zero : x);
+    const V poison = outside_ == OutOfBounds::reflection ? x - x : (x == x ? zero : x);
     x = poison == 0 ? x : zero;
 
     V rate = zero + scale_;  // pixels per unit of the coordinate
@@ -94,12 +96,12 @@ class AxisRule {
     if constexpr (Taps == 4) {
       result = cubic(x, rate);
     } else {
-      if (outside_ == Outside::reflection) {
+      if (outside_ == OutOfBounds::reflection) {
         x = nearest_period(x);
         rate = (x >= low_ && x < low_ + span_) || x < low_ - span_ ? rate : -rate;
         x = mirror(x);
       }
-      if (outside_ == Outside::border || outside_ == Outside::reflection) {
+      if (outside_ == OutOfBounds::border || outside_ == OutOfBounds::reflection) {
         // On the first pixel resampler takes the right-hand slope, and PyTorch takes 0.
         rate = (in_pixels_ ? x >= 0 : x > 0) && x < last_ ? rate : zero;
         x = clamp(x, 0, last_);
@@ -168,8 +170,8 @@ class AxisRule {
   PULLBACK_INLINE AxisTaps<V, 2> linear(V x, V rate) const {
     const V zero{};
     // Points that read nothing move to where both their taps are outside.
-    if (outside_ == Outside::interior) x = x >= 0 && x < last_ ? x : zero - 2;
-    if (outside_ == Outside::zeros && in_pixels_) x = x > -1 ? x : zero - 2;
+    if (outside_ == OutOfBounds::interior) x = x >= 0 && x < last_ ? x : zero - 2;
+    if (outside_ == OutOfBounds::zeros && in_pixels_) x = x > -1 ? x : zero - 2;
     x = clamp(x, -2, last_ + 1);
     const V left = Rounding::down(x), fraction = x - left;
 
@@ -192,7 +194,7 @@ class AxisRule {
   template <class V>
   PULLBACK_INLINE AxisTaps<V, 4> cubic(V x, V rate) const {
     const V zero{};
-    x = outside_ == Outside::reflection ? nearest_period(x) : clamp(x, -3, last_ + 3);
+    x = outside_ == OutOfBounds::reflection ? nearest_period(x) : clamp(x, -3, last_ + 3);
     const V left = Rounding::down(x), fraction = x - left;
     V chain = zero + 1;
     for (int i = 0; i < order_; ++i) chain *= rate;
@@ -200,10 +202,10 @@ class AxisRule {
     V pixels[4], lowest = zero + last_;
     for (int t = 0; t < 4; ++t) {
       V pixel = left + T(t - 1);
-      if (outside_ == Outside::reflection) pixel = mirror(nearest_period(pixel));
+      if (outside_ == OutOfBounds::reflection) pixel = mirror(nearest_period(pixel));
       const V clamped = clamp(pixel, 0, last_);
       lowest = clamped < lowest ? clamped : lowest;
-      pixels[t] = outside_ != Outside::zeros ? clamped : (pixel == clamped ? pixel : zero - 1);
+      pixels[t] = outside_ != OutOfBounds::zeros ? clamped : (pixel == clamped ? pixel : zero - 1);
     }
 
     AxisTaps<V, 4> result{clamp(lowest, 0, last_ > 3 ? last_ - 3 : 0), {}, {}};
@@ -219,7 +221,7 @@ class AxisRule {
     return result;
   }
 
-  Outside outside_;
+  OutOfBounds outside_;
   int order_;
   bool in_pixels_;
   T last_, low_, span_;  // the last pixel; the mirrors of a reflection are at low and low + span

@@ -3,7 +3,7 @@
 #include "core/kernels/elementwise.h"
 #include "core/kernels/movement.h"
 #include "core/loop.h"
-#include "ops/support.h"
+#include "ops/common/support.h"
 #include "pullback/elementwise.h"
 #include "pullback/reduce.h"
 
@@ -139,8 +139,8 @@ Tensor multiply(const Operand& a, const Operand& b) {
   const Operands x(a, b);
   return x.step(
       "multiply", x.a.dtype() == DType::boolean ? BinaryOp::bitwise_and : BinaryOp::multiply,
-      [b = kept_for(x.a, x.b)](const Tensor& g) { return g * b; },
-      [a = kept_for(x.b, x.a)](const Tensor& g) { return g * a; });
+      [b = saved_for(x.a, x.b)](const Tensor& g) { return g * b; },
+      [a = saved_for(x.b, x.a)](const Tensor& g) { return g * a; });
 }
 
 Tensor divide(const Operand& a, const Operand& b) {
@@ -149,7 +149,7 @@ Tensor divide(const Operand& a, const Operand& b) {
   const Operands x(a, b, is_float(dtype) ? dtype : DType::float32);
   return x.step(
       "divide", BinaryOp::divide, [b = x.b](const Tensor& g) { return g / b; },
-      [a = kept_for(x.b, x.a), b = x.b](const Tensor& g) { return -(g / b) * (a / b); });
+      [a = saved_for(x.b, x.a), b = x.b](const Tensor& g) { return -(g / b) * (a / b); });
 }
 
 Tensor pow(const Operand& a, const Operand& b) {

@@ -4,8 +4,8 @@
 
 #include "core/elements.h"
 #include "core/kernels/correlation.h"
-#include "ops/products.h"
-#include "ops/sliding.h"
+#include "ops/common/product.h"
+#include "ops/common/window.h"
 
 namespace pullback {
 namespace {
@@ -37,11 +37,11 @@ Tensor correlate(const char* name, const Tensor& a, const Tensor& b, bool channe
   const int64_t batch = a.shape()[0], channels = a.shape()[channels_last ? 3 : 1];
   shape.elements();  // throws before any work
 
-  const Form<kernel::Correlate> form{
+  const Product<kernel::Correlate> product{
       name,
       {{}, batch, channels, channels_last, y.shifts, x.shifts, y.box, x.box, scale},
       {a.shape(), b.shape(), shape}};
-  return precision.out(form.without(2, precision.in(a), precision.in(b)));
+  return precision.out(product.compute(Missing::output, precision.in(a), precision.in(b)));
 }
 
 }  // namespace

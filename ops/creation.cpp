@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "ops/support.h"
+#include "ops/common/support.h"
 #include "pullback/elementwise.h"
 #include "pullback/movement.h"
 

@@ -1,7 +1,7 @@
 #include "pullback/grids.h"
 
 #include "core/kernels/grids.h"
-#include "ops/support.h"
+#include "ops/common/support.h"
 #include "pullback/creation.h"
 #include "pullback/movement.h"
 

@@ -3,7 +3,7 @@
 #include "core/foreign.h"
 #include "core/kernels/indexing.h"
 #include "core/loop.h"
-#include "ops/picks.h"
+#include "ops/common/gather.h"
 #include "pullback/creation.h"
 #include "pullback/elementwise.h"
 #include "pullback/movement.h"
@@ -12,11 +12,11 @@
 namespace pullback {
 namespace {
 
-Tensor scatter_add(const Tensor& g, const Picks& picks) {
+Tensor scatter_add(const Tensor& g, const GatherIndices& picks) {
   const Precision precision({g});
   const Tensor x = precision.in(g);
   Array out = compute(picks.from, x.dtype(), {&x.array()}, [&](void* data) {
-    return kernel::ScatterAdd{x.dtype(),          picks.lanes,      picks.view,
+    return kernel::ScatterAdd{x.dtype(),          picks.axis,       picks.view,
                               picks.most_repeats, x.array().data(), data};
   });
   return precision.out(record("scatter_add", std::move(out), {x}, [picks](const Tensor& h, Needed) {
@@ -28,38 +28,40 @@ Tensor scatter_add(const Tensor& g, const Picks& picks) {
 Tensor take_checked(const Tensor& x, const Array& positions, int first, int last) {
   const Shape& shape = x.shape();
   const Shape to = shape.part(0, first) + positions.shape() + shape.part(last, x.rank());
-  return gather("take", x, Picks::shared(shape, to, lanes_of(shape, first, last), positions));
+  return gather("take", x,
+                GatherIndices::shared(shape, to, axis_view(shape, first, last), positions));
 }
 
 }  // namespace
 
-Picks Picks::shared(const Shape& from, const Shape& to, kernel::Lanes lanes, Array positions) {
+GatherIndices GatherIndices::shared(const Shape& from, const Shape& to, kernel::AxisView axis,
+                                    Array positions) {
   const int64_t count = positions.size();
-  Picks picks(from, to, lanes, count, std::move(positions));
+  GatherIndices picks(from, to, axis, count, std::move(positions));
   picks.view.outer_stride = picks.view.inner_stride = 0;
   picks.view.stride = 1;
   return picks;
 }
 
-bool Picks::joins(const Selection& other) const {
-  const auto* picks = dynamic_cast<const Picks*>(&other);
-  return picks != nullptr && picks->is_shared() == is_shared() &&
-         picks->lanes.outer == lanes.outer && picks->lanes.inner == lanes.inner;
+bool GatherIndices::joins(const Selection& other) const {
+  const auto* picks = dynamic_cast<const GatherIndices*>(&other);
+  return picks != nullptr && picks->is_shared() == is_shared() && picks->axis.outer == axis.outer &&
+         picks->axis.inner == axis.inner;
 }
 
-Tensor Picks::scatter(std::span<const Piece> pieces) const {
+Tensor GatherIndices::scatter(std::span<const Piece> pieces) const {
   if (pieces.size() == 1) return scatter_add(pieces[0].cotangent, *this);
   std::vector<Tensor> all_positions, cotangents;
   for (const Piece& piece : pieces) {
-    const auto& picks = static_cast<const Picks&>(*piece.selection);
-    const Shape picked{lanes.outer, picks.view.count, lanes.inner};
+    const auto& picks = static_cast<const GatherIndices&>(*piece.selection);
+    const Shape picked{axis.outer, picks.view.count, axis.inner};
     all_positions.emplace_back(picks.positions.reshape(is_shared() ? Shape{1, picked[1]} : picked));
     cotangents.push_back(reshape(piece.cotangent, picked));
   }
   const Tensor g = concat(cotangents, 1);
   const Array joined = concat(all_positions, 1).array();
-  return scatter_add(g, is_shared() ? shared(from, g.shape(), lanes, joined)
-                                    : Picks(from, g.shape(), lanes, g.shape()[1], joined));
+  return scatter_add(g, is_shared() ? shared(from, g.shape(), axis, joined)
+                                    : GatherIndices(from, g.shape(), axis, g.shape()[1], joined));
 }
 
 Tensor checked_positions(const Tensor& indices, int64_t length) {
@@ -78,17 +80,18 @@ Tensor strided_offsets(const Shape& shape, const Shape& strides, Device device) 
 }
 
 Tensor take_offsets(const char* name, const Tensor& x, const Tensor& offsets) {
-  return gather(name, x,
-                Picks::shared(x.shape(), offsets.shape(), {1, x.size(), 1}, offsets.array()));
+  return gather(
+      name, x,
+      GatherIndices::shared(x.shape(), offsets.shape(), {1, x.size(), 1}, offsets.array()));
 }
 
-Tensor record_gather(const char* name, Array out, const Tensor& x, const Picks& picks) {
+Tensor record_gather(const char* name, Array out, const Tensor& x, const GatherIndices& picks) {
   return record_selection(name, std::move(out), x, picks);
 }
 
-Tensor gather(const char* name, const Tensor& x, const Picks& picks) {
+Tensor gather(const char* name, const Tensor& x, const GatherIndices& picks) {
   Array out = compute(picks.to, x.dtype(), {&x.array()}, [&](void* data) {
-    return kernel::Gather{item_size(x.dtype()), picks.lanes, picks.view, x.array().data(), data};
+    return kernel::Gather{item_size(x.dtype()), picks.axis, picks.view, x.array().data(), data};
   });
   return record_gather(name, std::move(out), x, picks);
 }
@@ -121,8 +124,8 @@ Tensor take_along_axis(const Tensor& x, const Tensor& indices, int64_t axis) {
   }
   const Tensor positions(checked_indices("indices", indices, -length, length - 1));
   return gather("take_along_axis", x,
-                Picks(x.shape(), to, lanes_of(x.shape(), at, at + 1), count,
-                      broadcast_to(positions, to).array()));
+                GatherIndices(x.shape(), to, axis_view(x.shape(), at, at + 1), count,
+                              broadcast_to(positions, to).array()));
 }
 
 Tensor take_where(const Tensor& x, const Tensor& mask, int64_t axis) {

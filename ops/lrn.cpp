@@ -1,7 +1,7 @@
 #include "pullback/lrn.h"
 
 #include "core/kernels/lrn.h"
-#include "ops/sliding.h"
+#include "ops/common/window.h"
 #include "pullback/elementwise.h"
 #include "pullback/transforms.h"
 
@@ -15,7 +15,7 @@ LrnWindow checked_window(const Tensor& x, int axis, int64_t below, int64_t above
   check_finite("alpha", alpha);
   check_finite("beta", beta);
   const int64_t reach = std::max<int64_t>(x.shape()[axis] - 1, 0);
-  return {lanes_of(x.shape(), axis, axis + 1),
+  return {axis_view(x.shape(), axis, axis + 1),
           std::min(below, reach),
           std::min(above, reach),
           bias,
@@ -35,10 +35,10 @@ LrnWindow last_axis_window(const Tensor& input, const LrnOptions& o) {
 Tensor composed_gradient(const LrnWindow& w, Tensors arguments) {
   const Tensor &g = arguments[0], &x = arguments[1];
   const auto window_sum = [&](const Tensor& terms, bool transposed) {
-    const int64_t length = w.lanes.length;
+    const int64_t length = w.axis.length;
     const kernel::Window window{length, length, w.below + w.above + 1, 1, w.below, 1};
     return box_sum(terms,
-                   {x.dtype(), w.lanes.outer, w.lanes.inner, single_row, window, 1, transposed},
+                   {x.dtype(), w.axis.outer, w.axis.inner, single_row, window, 1, transposed},
                    x.shape());
   };
   const Tensor s = w.bias + w.alpha * window_sum(x * x, false), factor = pow(s, -w.beta);

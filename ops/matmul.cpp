@@ -1,7 +1,7 @@
 #include "pullback/matmul.h"
 
 #include "core/kernels/matmul.h"
-#include "ops/products.h"
+#include "ops/common/product.h"
 #include "pullback/elementwise.h"
 #include "pullback/reduce.h"
 
@@ -13,7 +13,8 @@ Shape batch_of(const Tensor& x) { return x.shape().part(0, x.rank() - 2); }
 /// a [..., k] times one matrix, as a single product.
 Tensor rows_times(const Tensor& a, const Tensor& b, bool transpose_b) {
   const Shape rows = a.shape().part(0, a.rank() - 1);
-  const Tensor out = product(reshape(a, {rows.elements(), a.shape()[-1]}), false, b, transpose_b);
+  const Tensor out =
+      matrix_product(reshape(a, {rows.elements(), a.shape()[-1]}), false, b, transpose_b);
   return reshape(out, rows + Shape{out.shape()[1]});
 }
 
@@ -48,8 +49,8 @@ Tensor folded_product(const Factor& a, const Factor& b, const Shape& batch) {
     (a.shape[axis] == b.shape[axis] ? both : b.shape[axis] == 1 ? only_a : only_b).push_back(axis);
   }
   const Tensor out =
-      product(a.grouped(only_b, {both, only_a + Shape{a.rows}, Shape{a.columns}}), false,
-              b.grouped(only_a, {both, Shape{b.rows}, only_b + Shape{b.columns}}), false);
+      matrix_product(a.grouped(only_b, {both, only_a + Shape{a.rows}, Shape{a.columns}}), false,
+                     b.grouped(only_a, {both, Shape{b.rows}, only_b + Shape{b.columns}}), false);
 
   const Shape shape = batch + Shape{a.shape[a.rows], b.shape[b.columns]};
   const Shape order = both + only_a + Shape{batch.rank()} + only_b + Shape{batch.rank() + 1};
@@ -63,7 +64,7 @@ Tensor folded_product(const Factor& a, const Factor& b, const Shape& batch) {
 
 }  // namespace
 
-Tensor product(const Tensor& a, bool transpose_a, const Tensor& b, bool transpose_b) {
+Tensor matrix_product(const Tensor& a, bool transpose_a, const Tensor& b, bool transpose_b) {
   const Shape batch = broadcast_shapes(batch_of(a), batch_of(b));
   const int64_t m = a.shape()[transpose_a ? -1 : -2], k = a.shape()[transpose_a ? -2 : -1];
   const int64_t n = b.shape()[transpose_b ? -2 : -1];
@@ -84,7 +85,7 @@ Tensor product(const Tensor& a, bool transpose_a, const Tensor& b, bool transpos
     const auto stretched = [&](const Tensor& x) {
       return is_partial(x) ? broadcast_to(x, batch + x.shape().part(x.rank() - 2, x.rank())) : x;
     };
-    return product(stretched(a), transpose_a, stretched(b), transpose_b);
+    return matrix_product(stretched(a), transpose_a, stretched(b), transpose_b);
   }
 
   Array out = compute(batch + Shape{m, n}, a.dtype(), {&a.array(), &b.array()}, [&](void* data) {
@@ -103,13 +104,15 @@ Tensor product(const Tensor& a, bool transpose_a, const Tensor& b, bool transpos
   });
 
   const auto rule = [transpose_a, transpose_b, a_shape = a.shape(), b_shape = b.shape(),
-                     a = kept_for(b, a), b = kept_for(a, b)](const Tensor& g, Needed needed) {
+                     a = saved_for(b, a), b = saved_for(a, b)](const Tensor& g, Needed needed) {
     const bool ta = transpose_a, tb = transpose_b;
     Gradients out(2);
     if (needed[0])
-      out[0] = sum_to(ta ? product(b, tb, g, true) : product(g, false, b, !tb), a_shape);
+      out[0] =
+          sum_to(ta ? matrix_product(b, tb, g, true) : matrix_product(g, false, b, !tb), a_shape);
     if (needed[1])
-      out[1] = sum_to(tb ? product(g, true, a, ta) : product(a, !ta, g, false), b_shape);
+      out[1] =
+          sum_to(tb ? matrix_product(g, true, a, ta) : matrix_product(a, !ta, g, false), b_shape);
     return out;
   };
   return record("matmul", std::move(out), {a, b}, rule);
@@ -127,7 +130,7 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
     return precision.out(squeeze(rows_times(left, expand_dims(right, 1), false), -1));
   if (b.rank() == 2) return precision.out(rows_times(left, right, false));
   if (a.rank() == 1) return precision.out(squeeze(matmul(expand_dims(left, 0), right), -2));
-  return precision.out(product(left, false, right, false));
+  return precision.out(matrix_product(left, false, right, false));
 }
 
 Tensor linear(const Tensor& input, const Tensor& weight, const Tensor& bias) {

@@ -3,8 +3,8 @@
 #include <utility>
 
 #include "core/loop.h"
-#include "ops/part.h"
-#include "ops/support.h"
+#include "ops/common/strided_slice.h"
+#include "ops/common/support.h"
 #include "pullback/elementwise.h"
 #include "pullback/reduce.h"
 
@@ -97,7 +97,7 @@ Tensor broadcast_to(const Tensor& x, const Shape& shape) {
 Tensor flip(const Tensor& x, const Axes& axis) {
   const Call call("flip");
   const auto flipped = axis.of(x);
-  Part part(x.shape());
+  StridedSlice part(x.shape());
   for (int i = 0; i < x.rank(); ++i) {
     if (flipped[i]) part.narrow(i, x.shape()[i] - 1, x.shape()[i], -1);
   }
@@ -107,7 +107,7 @@ Tensor flip(const Tensor& x, const Axes& axis) {
 Tensor slice(const Tensor& x, int64_t axis, std::optional<int64_t> start,
              std::optional<int64_t> stop, int64_t step) {
   const Call call("slice");
-  const Part part = Part(x.shape()).slice(checked_axis(axis, x), start, stop, step);
+  const StridedSlice part = StridedSlice(x.shape()).slice(checked_axis(axis, x), start, stop, step);
   return part.is_whole() ? x : part.read("slice", x);
 }
 
@@ -126,7 +126,7 @@ Tensor pad(const Tensor& x, const std::vector<std::array<int64_t, 2>>& pad_width
     }
   }
   whole.elements();  // throws before the strides could overflow
-  Part part(whole);
+  StridedSlice part(whole);
   for (int axis = 0; axis < x.rank(); ++axis) part.narrow(axis, widths(axis)[0], x.shape()[axis]);
   return part.place(x, value);
 }
@@ -153,7 +153,7 @@ Tensor concat(Tensors xs, int64_t axis) {
   for (const Tensor& x : xs) {
     const int64_t first = ends[parts.size()];
     parts.push_back(astype(x, dtype));
-    Part(shape).narrow(at, first, x.shape()[at]).copy_into(out, parts.back().array());
+    StridedSlice(shape).narrow(at, first, x.shape()[at]).copy_into(out, parts.back().array());
   }
 
   return record("concat", std::move(out), parts, [at, ends](const Tensor& g, Needed needed) {

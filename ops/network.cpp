@@ -1,6 +1,6 @@
 #include "pullback/network.h"
 
-#include "ops/picks.h"
+#include "ops/common/gather.h"
 #include "pullback/elementwise.h"
 #include "pullback/reduce.h"
 
@@ -78,7 +78,7 @@ Tensor cross_entropy(const Tensor& input, const Tensor& target,
     scores = where(expand_dims(counted, axis), scores, 0);
   }
   const Tensor logs = log_softmax(scores, axis);
-  const Picks picks(shape, target.shape(), lanes_of(shape, axis, axis + 1), 1, classes);
+  const GatherIndices picks(shape, target.shape(), axis_view(shape, axis, axis + 1), 1, classes);
   const Tensor losses = where(counted, -gather("take_along_axis", logs, picks), 0);
   if (options.reduction == Reduction::none) return precision.out(losses);
   const Tensor total = sum(losses);

@@ -5,7 +5,7 @@
 #include <bit>
 #include <cmath>
 
-#include "ops/reduction.h"
+#include "ops/common/reduction.h"
 #include "pullback/elementwise.h"
 #include "pullback/network.h"
 
@@ -35,7 +35,7 @@ Tensor scaled_norm(const Tensor& x, const Axes& axis, double ord, double divisor
 }
 
 /// For the orders whose powers can leave the range of a float.
-Tensor steep_norm(const Tensor& x, const Axes& axis, const Reduced& plan, double ord,
+Tensor steep_norm(const Tensor& x, const Axes& axis, const ReductionShapes& plan, double ord,
                   double divisor) {
   // The kernel squares in float64, where no float32 can overflow.
   Array out = ord == 2 && x.dtype() == DType::float32
@@ -57,7 +57,7 @@ Tensor steep_norm(const Tensor& x, const Axes& axis, const Reduced& plan, double
 /// The norm over `divisor`, which fits in more cases than the norm does. x is not a half.
 Tensor norm(const Tensor& x, const Axes& axis, bool keepdims, double ord, double divisor = 1) {
   if (std::isnan(ord)) throw ValueError("ord must be a number, but is NaN.");
-  const Reduced plan(x, axis, keepdims);
+  const ReductionShapes plan(x, axis, keepdims);
   if (ord == 1) return divided_sum("sum", abs(x), plan, divisor);
   if (std::isfinite(ord) && (ord > 1 || ord < 0) && x.size() > 0) {
     return steep_norm(x, axis, plan, ord, divisor);
@@ -83,7 +83,7 @@ Tensor vector_norm(const Tensor& x, const Axes& axis, bool keepdims, double ord)
 
 Tensor stddev(const Tensor& x, const Axes& axis, bool keepdims, double correction) {
   const Call call("std");
-  const Reduced plan(x, axis, keepdims);
+  const ReductionShapes plan(x, axis, keepdims);
   plan.check_has_value(x);
   const double freedom = static_cast<double>(plan.count) - correction;
   if (!(freedom > 0) && plan.shape.elements() > 0) {
@@ -104,7 +104,7 @@ Tensor normalize(const Tensor& input, const NormalizeOptions& options) {
   const Tensor x = precision.in(input);
   // The norm may overflow, but from order 1 on its share per element cannot. A power of two
   // divides without rounding.
-  const auto count = static_cast<std::uint64_t>(Reduced(x, options.dim, true).count);
+  const auto count = static_cast<std::uint64_t>(ReductionShapes(x, options.dim, true).count);
   const double shares = options.p >= 1 ? static_cast<double>(std::bit_ceil(count)) : 1;
   const Tensor share = norm(x, options.dim, true, options.p, shares);
   return precision.out(x / maximum(share, options.eps / shares) / shares);

@@ -1,8 +1,8 @@
 #include "pullback/point_cloud.h"
 
 #include "core/kernels/point_cloud.h"
-#include "ops/picks.h"
-#include "ops/products.h"
+#include "ops/common/gather.h"
+#include "ops/common/product.h"
 #include "pullback/elementwise.h"
 #include "pullback/reduce.h"
 
@@ -42,7 +42,7 @@ struct Flex {
     weights = concat({precision.in(theta), expand_dims(precision.in(bias), 0)});
   }
 
-  Form<kernel::FlexMoments> moments(int64_t channels) const {
+  Product<kernel::FlexMoments> moments(int64_t channels) const {
     const int64_t batch = neighbors.view.batch, points = neighbors.view.points;
     return {"flex_moments",
             {{}, neighbors.view, channels, dims, 1},
@@ -76,7 +76,7 @@ Pooled flex_pooling(const Tensor& features, const Tensor& neighborhood) {
                                data,      static_cast<int32_t*>(winner.mutable_data())};
   });
 
-  const Picks picks(shape, shape, lanes_of(shape, 2, 3), shape[2], winner);
+  const GatherIndices picks(shape, shape, axis_view(shape, 2, 3), shape[2], winner);
   return {precision.out(record_gather("flex_pooling", std::move(out), x, picks)), Tensor(winner)};
 }
 
@@ -86,10 +86,11 @@ Tensor flex_convolution(const Tensor& features, const Tensor& position, const Te
   const Flex flex(features, position, neighborhood, theta, bias);
   const int64_t d_in = bias.shape()[0], d_out = bias.shape()[1];
 
-  const Tensor moments = flex.moments(d_in).without(
-      2, permute_dims(flex.precision.in(features), {0, 2, 1}), flex.precision.in(position));
+  const Tensor moments = flex.moments(d_in).compute(
+      Missing::output, permute_dims(flex.precision.in(features), {0, 2, 1}),
+      flex.precision.in(position));
   const Tensor matrix = reshape(flex.weights, {(flex.dims + 1) * d_in, d_out});
-  return flex.precision.out(product(matrix, true, moments, true));
+  return flex.precision.out(matrix_product(matrix, true, moments, true));
 }
 
 Tensor flex_convolution_transpose(const Tensor& features, const Tensor& position,
@@ -102,13 +103,13 @@ Tensor flex_convolution_transpose(const Tensor& features, const Tensor& position
   Tensor centres = flex.precision.in(features);
   if (const Shape& shape = features.shape(); flex.neighbors.view.count > 0) {
     const Tensor ids = broadcast_to(slice(Tensor(flex.neighbors.ids), 1, 0, 1), shape);
-    centres =
-        gather("take", centres, Picks(shape, shape, lanes_of(shape, 2, 3), shape[2], ids.array()));
+    centres = gather("take", centres,
+                     GatherIndices(shape, shape, axis_view(shape, 2, 3), shape[2], ids.array()));
   }
   const Tensor matrix =
       reshape(permute_dims(flex.weights, {1, 0, 2}), {d_in, (flex.dims + 1) * d_out});
-  const Tensor out = flex.moments(d_out).without(0, flex.precision.in(position),
-                                                 product(centres, true, matrix, false));
+  const Tensor out = flex.moments(d_out).compute(Missing::first, flex.precision.in(position),
+                                                 matrix_product(centres, true, matrix, false));
   return flex.precision.out(permute_dims(out, {0, 2, 1}));
 }
 

@@ -6,7 +6,7 @@
 
 #include "core/elements.h"
 #include "core/parallel.h"
-#include "ops/support.h"
+#include "ops/common/support.h"
 
 namespace pullback {
 namespace {

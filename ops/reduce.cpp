@@ -1,8 +1,8 @@
 #include "pullback/reduce.h"
 
 #include "core/kernels/reduce.h"
-#include "ops/picks.h"
-#include "ops/reduction.h"
+#include "ops/common/gather.h"
+#include "ops/common/reduction.h"
 #include "pullback/elementwise.h"
 
 namespace pullback {
@@ -10,11 +10,11 @@ namespace {
 
 struct Winners {
   Tensor source;  // x, with the reduced axes side by side
-  Picks picks;
+  GatherIndices picks;
 };
 
 Winners find_winners(const Tensor& x, const Axes& axis, bool keepdims, bool largest) {
-  const Reduced plan(x, axis, keepdims);
+  const ReductionShapes plan(x, axis, keepdims);
   plan.check_has_value(x);
   Shape before, reduced, after;
   for (int i = 0; i < x.rank(); ++i) {
@@ -22,14 +22,13 @@ Winners find_winners(const Tensor& x, const Axes& axis, bool keepdims, bool larg
   }
   const Shape order = before + reduced + after;
   const Tensor source = std::is_sorted(order.begin(), order.end()) ? x : permute_dims(x, order);
-  const auto lanes = lanes_of(source.shape(), before.rank(), before.rank() + reduced.rank());
+  const auto view = axis_view(source.shape(), before.rank(), before.rank() + reduced.rank());
 
   const Array wide = source.array().astype(widened(x.dtype()));
   const Array positions = compute(plan.shape, DType::int64, {&wide}, [&](void* out) {
-    return kernel::ArgExtreme{wide.dtype(), lanes, largest, wide.data(),
-                              static_cast<int64_t*>(out)};
+    return kernel::ArgExtreme{wide.dtype(), view, largest, wide.data(), static_cast<int64_t*>(out)};
   });
-  return {source, Picks(source.shape(), plan.shape, lanes, 1, positions)};
+  return {source, GatherIndices(source.shape(), plan.shape, view, 1, positions)};
 }
 
 Tensor extreme(const char* name, const Tensor& x, const Axes& axis, bool keepdims, bool largest) {
@@ -49,11 +48,11 @@ Tensor arg_extreme(const char* name, const Tensor& x, std::optional<int64_t> axi
 
 // One pass for each run of neighbouring axes, from the last. The first pass divides, so that no
 // later one can overflow for want of that.
-Array sum_axes(Array x, const Reduced& plan, double divisor, bool root_of_squares) {
+Array sum_axes(Array x, const ReductionShapes& plan, double divisor, bool root_of_squares) {
   const DType dtype = is_float(x.dtype()) ? x.dtype() : DType::int64;
-  const auto pass = [&](const Shape& shape, kernel::Lanes lanes) {
+  const auto pass = [&](const Shape& shape, kernel::AxisView view) {
     x = compute(shape, dtype, {&x}, [&](void* out) {
-      return kernel::Sum{x.dtype(), lanes, x.data(), out, divisor, root_of_squares};
+      return kernel::Sum{x.dtype(), view, x.data(), out, divisor, root_of_squares};
     });
     divisor = 1;
   };
@@ -62,12 +61,12 @@ Array sum_axes(Array x, const Reduced& plan, double divisor, bool root_of_square
     int first = last;
     Shape shape = x.shape();
     while (first > 0 && (plan.listed[first - 1] || shape[first - 1] == 1)) shape[--first] = 1;
-    if (shape != x.shape()) pass(shape, lanes_of(x.shape(), first, last));
+    if (shape != x.shape()) pass(shape, axis_view(x.shape(), first, last));
   }
   return x.astype(dtype).reshape(plan.shape);
 }
 
-Tensor divided_sum(const char* name, const Tensor& x, const Reduced& plan, double divisor) {
+Tensor divided_sum(const char* name, const Tensor& x, const ReductionShapes& plan, double divisor) {
   return record(name, sum_axes(x.array(), plan, divisor), {x},
                 [kept = plan.kept, before = x.shape(), divisor](const Tensor& g, Needed) {
                   const Tensor share = divisor == 1 ? g : g / divisor;
@@ -78,7 +77,7 @@ Tensor divided_sum(const char* name, const Tensor& x, const Reduced& plan, doubl
 Tensor sum(const Tensor& x, const Axes& axis, bool keepdims) {
   const Call call("sum");
   if (is_half(x.dtype())) return astype(sum(astype(x, DType::float32), axis, keepdims), x.dtype());
-  return divided_sum("sum", x, Reduced(x, axis, keepdims), 1);
+  return divided_sum("sum", x, ReductionShapes(x, axis, keepdims), 1);
 }
 
 Tensor sum_to(const Tensor& x, const Shape& shape) {
@@ -96,7 +95,7 @@ Tensor sum_to(const Tensor& x, const Shape& shape) {
 
 Tensor mean(const Tensor& x, const Axes& axis, bool keepdims) {
   const Call call("mean");
-  const Reduced plan(x, axis, keepdims);
+  const ReductionShapes plan(x, axis, keepdims);
   plan.check_has_value(x);
   const Precision precision = Precision::real(x);
   return precision.out(divided_sum("mean", precision.in(x), plan, static_cast<double>(plan.count)));

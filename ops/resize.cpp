@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "core/taps.h"
-#include "ops/support.h"
+#include "ops/common/support.h"
 #include "pullback/movement.h"
 #include "pullback/sampling.h"
 

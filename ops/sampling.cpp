@@ -1,24 +1,24 @@
 #include "pullback/sampling.h"
 
 #include "core/kernels/sampling.h"
-#include "ops/support.h"
+#include "ops/common/support.h"
 #include "pullback/elementwise.h"
 #include "pullback/movement.h"
 
 namespace pullback {
 namespace {
 
+using kernel::CoordinateSystem;
 using kernel::Filter;
-using kernel::Frame;
-using kernel::Outside;
+using kernel::OutOfBounds;
 
 /// Three steps that hold all derivatives of sampling: the sample, its transpose (the splat), and
 /// the slope by the coordinates. Differentiating by a coordinate only raises that axis's order.
 class Sampler {
  public:
   /// The shapes are checked.
-  Sampler(const Shape& image, const Shape& warp, bool channels_last, Filter filter, Outside outside,
-          Frame frame)
+  Sampler(const Shape& image, const Shape& warp, bool channels_last, Filter filter,
+          OutOfBounds outside, CoordinateSystem frame)
       : image_(image), warp_(warp) {
     const Shape points = warp.part(1, warp.rank() - 1), channels{image[channels_last ? -1 : 1]};
     values_ = Shape{image[0]} + (channels_last ? points + channels : channels + points);
@@ -35,7 +35,7 @@ class Sampler {
       sampling_.size[axis] = image[(channels_last ? -2 : -1) - axis];
       check_option("the length of an image's axis", sampling_.size[axis], 0);
     }
-    const bool needs_pixels = outside == Outside::border || outside == Outside::reflection;
+    const bool needs_pixels = outside == OutOfBounds::border || outside == OutOfBounds::reflection;
     if (needs_pixels && image.elements() == 0 && values_.elements() > 0) {
       throw ValueError("an image of shape ", image, " has no pixel to repeat beyond its border.");
     }
@@ -65,7 +65,7 @@ class Sampler {
       return kernel::Sample{sampling_, image.array().data(), warp.array().data(), data};
     });
     return record(name, std::move(out), {image, warp},
-                  [*this, image = kept_for(warp, image), warp](const Tensor& g, Needed needed) {
+                  [*this, image = saved_for(warp, image), warp](const Tensor& g, Needed needed) {
                     return adjoint(image, warp, g, needed[0], needed[1]);
                   });
   }
@@ -93,7 +93,7 @@ class Sampler {
  private:
   Tensor record_splat(const Array& out, const Tensor& warp, const Tensor& values) const {
     return record("splat", out, {values, warp},
-                  [*this, warp, values = kept_for(warp, values)](const Tensor& g, Needed needed) {
+                  [*this, warp, values = saved_for(warp, values)](const Tensor& g, Needed needed) {
                     return Gradients{needed[0] ? sample("sample", g, warp) : none,
                                      needed[1] ? adjoint(g, warp, values, false, true)[1] : none};
                   });
@@ -130,11 +130,11 @@ Sampler pixel_sampler(const Shape& image, const Tensor& warp, const ResamplerOpt
         warp, ".",
         on_axis_1 ? " If the coordinates are on axis 1, move it last with permute_dims." : "");
   }
-  const Outside outside = options.boundary == Boundary::zeros      ? Outside::zeros
-                          : options.boundary == Boundary::interior ? Outside::interior
-                                                                   : Outside::border;
+  const OutOfBounds outside = options.boundary == Boundary::zeros      ? OutOfBounds::zeros
+                              : options.boundary == Boundary::interior ? OutOfBounds::interior
+                                                                       : OutOfBounds::border;
   return {image,          warp.shape(), options.data_format == DataFormat::channels_last,
-          Filter::linear, outside,      Frame::pixels};
+          Filter::linear, outside,      CoordinateSystem::pixels};
 }
 
 void check_image(const char* name, const Tensor& image, DataFormat format) {
@@ -211,10 +211,11 @@ Tensor grid_sample(const Tensor& input, const Tensor& grid, const GridSampleOpti
   const Filter filter = options.mode == Mode::bilinear  ? Filter::linear
                         : options.mode == Mode::nearest ? Filter::nearest
                                                         : Filter::cubic;
-  const Outside outside = options.padding_mode == Padding::zeros    ? Outside::zeros
-                          : options.padding_mode == Padding::border ? Outside::border
-                                                                    : Outside::reflection;
-  const Frame frame = options.align_corners ? Frame::centres : Frame::edges;
+  const OutOfBounds outside = options.padding_mode == Padding::zeros    ? OutOfBounds::zeros
+                              : options.padding_mode == Padding::border ? OutOfBounds::border
+                                                                        : OutOfBounds::reflection;
+  const CoordinateSystem frame =
+      options.align_corners ? CoordinateSystem::centres : CoordinateSystem::edges;
   return run("grid_sample", {input.shape(), grid.shape(), false, filter, outside, frame}, input,
              grid);
 }

@@ -2,7 +2,7 @@
 #include "core/elements.h"
 #include "core/kernels/elementwise.h"
 #include "core/loop.h"
-#include "ops/support.h"
+#include "ops/common/support.h"
 #include "pullback/elementwise.h"
 
 namespace pullback {

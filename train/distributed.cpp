@@ -3,7 +3,7 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "ops/support.h"
+#include "ops/common/support.h"
 #include "pullback/creation.h"
 #include "pullback/elementwise.h"
 #include "pullback/movement.h"

@@ -5,7 +5,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "ops/sliding.h"
+#include "ops/common/window.h"
 #include "pullback/matmul.h"
 #include "pullback/point_cloud.h"
 

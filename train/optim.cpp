@@ -3,7 +3,7 @@
 #include <cmath>
 #include <unordered_set>
 
-#include "ops/support.h"
+#include "ops/common/support.h"
 #include "pullback/creation.h"
 #include "pullback/elementwise.h"
 

@@ -10,9 +10,9 @@ else()
 endif()
 set(PULLBACK_CPU_SETS ${all_sets} CACHE STRING "The builds of the CPU back end")
 
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 # Distances must round alike on every back end, or ties would fall differently.
-set_source_files_properties(knn.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+set_source_files_properties(point_cloud/knn.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 
 foreach(set IN LISTS PULLBACK_CPU_SETS)
   pullback_add_backend(pullback_cpu_${set} ${sources})

@@ -4,7 +4,7 @@
 
 #include <cstdlib>
 
-#include "backends/cpu/cpu.h"
+#include "backends/cpu/common/support.h"
 #include "core/kernels.h"
 
 namespace pullback::cpu {

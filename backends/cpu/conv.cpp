@@ -1,6 +1,6 @@
 // Convolution, as products with a band of the image unfolded into one column per output pixel.
 #include "core/kernels/conv.h"
-#include "backends/cpu/combine.h"
+#include "backends/cpu/common/gemm.h"
 #include "core/kernels/reduce.h"
 
 namespace pullback::cpu {
@@ -63,31 +63,33 @@ class Convolution {
       for (int64_t i = begin; i < end; ++i) {
         const Range rows = band(i % bands_);
         unfold(i / bands_, rows, columns, i == begin);
-        combine<T>({in(1), depth_}, {columns, pitch_},
-                   {out() + result_offset(i / bands_, rows), plane_}, k_.out_channels, depth_,
-                   rows.size() * k_.x.out);
+        gemm_tile<T>({in(1), depth_}, {columns, pitch_},
+                     {out() + result_offset(i / bands_, rows), plane_}, k_.out_channels, depth_,
+                     rows.size() * k_.x.out);
       }
     });
   }
 
   /// A task owns some channels of an image, since neighbouring bands add to the same pixels.
   void image_gradient() const {
-    each_item(k_.batch, nanoseconds_ * static_cast<double>(bands_), [&](int64_t item, int ways) {
-      const int64_t parts = std::min<int64_t>(ways, k_.in_channels), area = k_.y.taps * k_.x.taps;
-      parallel_each(parts, serial_nanoseconds, [&](int64_t part) {
-        const Range channels = share(k_.in_channels, parts, part);
-        const int64_t pixels = k_.y.in * k_.x.in, depth = channels.size() * area;
-        T* image = out() + item * image_size_ + channels.begin * pixels;
-        std::fill_n(image, channels.size() * pixels, T{});
-        const Scratch<T> columns(depth * pitch_), cotangent(k_.out_channels * pitch_);
-        for (int64_t b = 0; b < bands_; ++b) {
-          pack_result(item, band(b), cotangent);
-          combine<T>({in(1) + channels.begin * area, 1, depth_}, {cotangent, pitch_},
-                     {columns, pitch_}, depth, k_.out_channels, width_);
-          fold(columns, band(b), channels.size(), image);
-        }
-      });
-    });
+    parallel_batch(
+        k_.batch, nanoseconds_ * static_cast<double>(bands_), [&](int64_t item, int ways) {
+          const int64_t parts = std::min<int64_t>(ways, k_.in_channels),
+                        area = k_.y.taps * k_.x.taps;
+          parallel_each(parts, serial_nanoseconds, [&](int64_t part) {
+            const Range channels = nth_part(k_.in_channels, parts, part);
+            const int64_t pixels = k_.y.in * k_.x.in, depth = channels.size() * area;
+            T* image = out() + item * image_size_ + channels.begin * pixels;
+            std::fill_n(image, channels.size() * pixels, T{});
+            const Scratch<T> columns(depth * pitch_), cotangent(k_.out_channels * pitch_);
+            for (int64_t b = 0; b < bands_; ++b) {
+              pack_result(item, band(b), cotangent);
+              gemm_tile<T>({in(1) + channels.begin * area, 1, depth_}, {cotangent, pitch_},
+                           {columns, pitch_}, depth, k_.out_channels, width_);
+              fold(columns, band(b), channels.size(), image);
+            }
+          });
+        });
   }
 
   /// The bands are summed in groups that the shape fixes, and then the groups are.
@@ -100,7 +102,7 @@ class Convolution {
                   [&](int64_t group) {
                     const Scratch<T> columns(depth_ * pitch_), cotangent(k_.out_channels * pitch_);
                     std::fill_n(partial + group * size, size, T{});
-                    const Range mine = share(k_.batch * bands_, groups, group);
+                    const Range mine = nth_part(k_.batch * bands_, groups, group);
                     for (int64_t i = mine.begin; i < mine.end; ++i) {
                       unfold(i / bands_, band(i % bands_), columns, i == mine.begin);
                       pack_result(i / bands_, band(i % bands_), cotangent);

@@ -1,6 +1,6 @@
 // Kernels that read or write at positions held in an array.
 #include "core/kernels/indexing.h"
-#include "backends/cpu/cpu.h"
+#include "backends/cpu/common/support.h"
 
 namespace pullback::cpu {
 namespace {
@@ -8,7 +8,7 @@ namespace {
 /// Calls `move(offset in the whole, offset in the picked)` for the picks `picked` of one outer
 /// index and the inner indices `columns`.
 template <class Index, class Move>
-void each_pick(const Lanes& lanes, const Positions& positions, int64_t outer, Range picked,
+void each_pick(const AxisView& lanes, const Positions& positions, int64_t outer, Range picked,
                Range columns, const Move& move) {
   const int64_t length = lanes.length, inner = lanes.inner, stride = positions.stride;
   const Index* list = as<Index>(positions.data) + outer * positions.outer_stride;
@@ -38,12 +38,12 @@ void each_pick(const Lanes& lanes, const Positions& positions, int64_t outer, Ra
 constexpr int64_t most_float32_terms = 256;
 
 /// Whether most of the result stays 0, so that only the sums that are picked are worth touching.
-bool is_sparse(const ScatterAdd& k) { return 2 * k.positions.count < k.lanes.length; }
+bool is_sparse(const ScatterAdd& k) { return 2 * k.positions.count < k.axis.length; }
 
 /// Adds to some columns of one outer index in float64, and rounds once.
 template <class Index>
 void scatter_in_float64(const ScatterAdd& k, int64_t outer, Range columns) {
-  const int64_t length = k.lanes.length, inner = k.lanes.inner, count = k.positions.count;
+  const int64_t length = k.axis.length, inner = k.axis.inner, count = k.positions.count;
   const Scratch<double> scratch(length * columns.size());
   double* sums = scratch;
   const float* in = as<float>(k.in) + outer * count * inner + columns.begin;
@@ -96,15 +96,15 @@ void scatter_in_float64(const ScatterAdd& k, int64_t outer, Range columns) {
 }  // namespace
 
 void run(const Gather& k) {
-  const int64_t count = k.positions.count, inner = k.lanes.inner;
+  const int64_t count = k.positions.count, inner = k.axis.inner;
   parallel_for(
-      k.lanes.outer * count, 1 + 0.5 * static_cast<double>(inner), [&](int64_t begin, int64_t end) {
+      k.axis.outer * count, 1 + 0.5 * static_cast<double>(inner), [&](int64_t begin, int64_t end) {
         with_word(k.item_size, [&]<class T>(T) {
           with_index(k.positions.dtype, [&]<class Index>(Index) {
             for (int64_t outer = begin / count; outer * count < end; ++outer) {
               const Range picked{std::max<int64_t>(begin - outer * count, 0),
                                  std::min(end - outer * count, count)};
-              each_pick<Index>(k.lanes, k.positions, outer, picked, {0, inner},
+              each_pick<Index>(k.axis, k.positions, outer, picked, {0, inner},
                                [in = as<T>(k.in), out = as<T>(k.out)](int64_t whole, int64_t part) {
                                  out[part] = in[whole];
                                });
@@ -116,12 +116,12 @@ void run(const Gather& k) {
 
 // Tasks own whole lanes, so each destination is summed in the order of the picks.
 void run(const ScatterAdd& k) {
-  const int64_t length = k.lanes.length, inner = k.lanes.inner, count = k.positions.count;
+  const int64_t length = k.axis.length, inner = k.axis.inner, count = k.positions.count;
   const double nanoseconds = inner * (count + 0.1 * length);
   const bool widens = k.dtype == DType::float32 && k.most_terms > most_float32_terms;
   with_float(k.dtype, [&]<class T>(T) {
     with_index(k.positions.dtype, [&]<class Index>(Index) {
-      each_item(k.lanes.outer, nanoseconds, [&](int64_t outer, int ways) {
+      parallel_batch(k.axis.outer, nanoseconds, [&](int64_t outer, int ways) {
         if (!widens || is_sparse(k)) {
           parallel_zero(as<T>(k.out) + outer * length * inner, length * inner);
         }
@@ -134,7 +134,7 @@ void run(const ScatterAdd& k) {
         }
         const int64_t parts = std::clamp<int64_t>(inner / 32, 1, ways);
         parallel_each(parts, nanoseconds, [&](int64_t i) {
-          each_pick<Index>(k.lanes, k.positions, outer, {0, count}, share(inner, parts, i),
+          each_pick<Index>(k.axis, k.positions, outer, {0, count}, nth_part(inner, parts, i),
                            [in = as<T>(k.in), out = as<T>(k.out)](int64_t whole, int64_t part) {
                              out[whole] += in[part];
                            });

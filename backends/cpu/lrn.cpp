@@ -1,6 +1,6 @@
 // Local response normalisation. A window is a few shifted loads from zero-padded scratch rows.
 #include "core/kernels/lrn.h"
-#include "backends/cpu/vector_math.h"
+#include "backends/cpu/common/vector_math.h"
 
 namespace pullback::cpu {
 namespace {
@@ -13,8 +13,8 @@ template <class T>
 class Tiles {
  public:
   explicit Tiles(const LrnWindow& w)
-      : lanes_(w.lanes), reach_(std::max(w.below, w.above)), places_(0) {
-    const auto [outer, length, inner] = w.lanes;
+      : lanes_(w.axis), reach_(std::max(w.below, w.above)), places_(0) {
+    const auto [outer, length, inner] = w.axis;
     constexpr int64_t budget = 4096 / sizeof(T);
     masked_ = inner == 1 ? length < 3 * lanes<T> : inner < lanes<T> && length * inner < 1 << 20;
     across_rows_ = inner > 1 && !masked_;
@@ -115,7 +115,7 @@ class Tiles {
     }
   }
 
-  Lanes lanes_;
+  AxisView lanes_;
   int64_t reach_;
   bool masked_, across_rows_;
   int64_t width_, rows_, count_;  // of a tile, and how many there are

@@ -8,7 +8,7 @@
 #endif
 #include <Eigen/Core>
 
-#include "backends/cpu/combine.h"
+#include "backends/cpu/common/gemm.h"
 #include "core/kernels/matmul.h"
 
 namespace pullback::cpu {
@@ -35,7 +35,7 @@ void matrix_times_vector(Strided<const T> matrix, const T* vector, T* result, in
 /// Where blocks of both operands are laid out for the register tile. A task reuses one.
 template <class T>
 struct Packed {
-  static constexpr int64_t panel_width = combine_vectors * lanes<T>;
+  static constexpr int64_t panel_width = gemm_tile_vectors * lanes<T>;
 
   Packed(const Matmul& k, int64_t height)
       : block(std::min<int64_t>(k.k, 256)),
@@ -68,7 +68,7 @@ void matrix_times_matrix(Strided<const T> a, Strided<const T> b, Strided<T> out,
       if (b.column != 1) transpose<T>(right, b.column, panel, panel_width, width, depth);
       for (int64_t i = 0; b.column == 1 && i < depth; ++i)
         copy_short<T>(right + i * b.row, width, panel + i * panel_width);
-      combine<T>(left, {panel, panel_width}, {out.data + x, out.row}, m, depth, width, first > 0);
+      gemm_tile<T>(left, {panel, panel_width}, {out.data + x, out.row}, m, depth, width, first > 0);
     }
   }
 }

@@ -1,6 +1,6 @@
 // Sums and maxima along an axis.
 #include "core/kernels/reduce.h"
-#include "backends/cpu/vector.h"
+#include "backends/cpu/common/vector.h"
 
 namespace pullback::cpu {
 namespace {
@@ -44,7 +44,7 @@ Total sum_run(const T* in, int64_t length) {
 /// Sums each of `parts` stretches of the lanes, giving [outer, parts, inner]. Whole sums also get
 /// the root and the divisor of `k`.
 template <class Total, bool Squares, class T, class Out>
-void sum_parts(const Sum& k, const T* in, Lanes shape, int64_t parts, Out* out) {
+void sum_parts(const Sum& k, const T* in, AxisView shape, int64_t parts, Out* out) {
   const int64_t inner = shape.inner;
   const auto finish = [&](Total* totals, int64_t width) {
     if constexpr (is_real<Total>) {
@@ -56,7 +56,7 @@ void sum_parts(const Sum& k, const T* in, Lanes shape, int64_t parts, Out* out) 
   each_tile(shape.outer * parts, shape.length / parts, inner,
             [&](int64_t i, int64_t first, int64_t width) {
               const Range part =
-                  parts == 1 ? Range{0, shape.length} : share(shape.length, parts, i % parts);
+                  parts == 1 ? Range{0, shape.length} : nth_part(shape.length, parts, i % parts);
               const T* row =
                   in + ((parts == 1 ? i : i / parts) * shape.length + part.begin) * inner + first;
               if (inner == 1) {
@@ -78,8 +78,8 @@ void sum_parts(const Sum& k, const T* in, Lanes shape, int64_t parts, Out* out) 
 
 template <bool Largest, class T>
 void arg_extreme(const ArgExtreme& k) {
-  const int64_t length = k.lanes.length, inner = k.lanes.inner;
-  each_tile(k.lanes.outer, 3 * length, inner, [&](int64_t outer, int64_t first, int64_t width) {
+  const int64_t length = k.axis.length, inner = k.axis.inner;
+  each_tile(k.axis.outer, 3 * length, inner, [&](int64_t outer, int64_t first, int64_t width) {
     const T* row = as<T>(k.in) + outer * length * inner + first;
     int64_t* __restrict winner = k.out + outer * inner + first;
     if (inner == 1) {
@@ -110,7 +110,7 @@ void sum(const Sum& k) {
   using Total = std::conditional_t<is_real<T>, double, std::uint64_t>;
   auto* out = as<std::conditional_t<is_real<T>, T, std::uint64_t>>(k.out);
   // A few long lanes are cut into parts, by their shape alone, to give every thread some.
-  const Lanes& shape = k.lanes;
+  const AxisView& shape = k.axis;
   const int64_t tiles = shape.outer * ceil_div(shape.inner, tile_width);
   const int64_t parts =
       std::min(64 / tiles, shape.length * std::min(shape.inner, tile_width) >> 15);

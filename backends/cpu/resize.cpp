@@ -6,7 +6,7 @@
 
 #include <vector>
 
-#include "backends/cpu/vector.h"
+#include "backends/cpu/common/vector.h"
 
 namespace pullback::cpu {
 namespace {

@@ -9,7 +9,7 @@ if(CMAKE_VERSION VERSION_LESS 3.25.2)  # Debian 12's, which does not know that n
 endif()
 find_package(CUDAToolkit 12 REQUIRED)
 
-file(GLOB cuda_sources CONFIGURE_DEPENDS *.cu *.cpp)
+file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS *.cu *.cpp)
 pullback_add_backend(pullback_cuda ${cuda_sources})
 set_target_properties(pullback_cuda PROPERTIES
   CUDA_STANDARD 20

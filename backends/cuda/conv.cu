@@ -1,5 +1,5 @@
 // Convolution and its gradients, as cuBLAS products with the windows unfolded into columns.
-#include "backends/cuda/windows.cuh"
+#include "backends/cuda/common/window.cuh"
 #include "core/kernels/conv.h"
 #include "core/kernels/movement.h"
 
@@ -54,7 +54,7 @@ __global__ void fold(Piece p, Box<4> pixels, const T* __restrict__ columns, T* _
 template <class T>
 void run_piece(const Conv& k, int64_t first_image, int64_t images, int64_t first_row,
                int64_t rows) {
-  const Trilinear& arrays = k.arrays;
+  const ProductArrays& arrays = k.arrays;
   const int64_t outs = k.out_channels, taps = k.in_channels * k.y.taps * k.x.taps;
   const int64_t plane = k.y.out * k.x.out, positions = rows * k.x.out;
   const int64_t in_image = first_image * k.in_channels * k.y.in * k.x.in;

@@ -1,5 +1,5 @@
 // The affine grid and its transpose, both in float64.
-#include "backends/cuda/reduce.cuh"
+#include "backends/cuda/common/reduce.cuh"
 #include "core/kernels/grids.h"
 
 namespace pullback::cuda {

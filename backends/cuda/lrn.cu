@@ -1,6 +1,6 @@
 // Local response normalisation. Every window is summed afresh, so a huge element spoils only its
 // own.
-#include "backends/cuda/grid.cuh"
+#include "backends/cuda/common/launch.cuh"
 #include "core/kernels/lrn.h"
 
 namespace pullback::cuda {
@@ -9,9 +9,9 @@ namespace {
 template <class T>
 struct Norm {
   explicit Norm(const LrnWindow& w)
-      : elements(w.lanes.outer, w.lanes.length, w.lanes.inner),
-        length(w.lanes.length),
-        step(w.lanes.inner),
+      : elements(w.axis.outer, w.axis.length, w.axis.inner),
+        length(w.axis.length),
+        step(w.axis.inner),
         below(w.below),
         above(w.above),
         bias(static_cast<T>(w.bias)),

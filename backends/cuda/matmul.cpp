@@ -4,7 +4,7 @@
 #include <map>
 #include <mutex>
 
-#include "backends/cuda/runtime.h"
+#include "backends/cuda/common/runtime.h"
 #include "core/kernels/matmul.h"
 
 namespace pullback::cuda {

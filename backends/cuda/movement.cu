@@ -1,5 +1,5 @@
 // Kernels that move elements without looking at them.
-#include "backends/cuda/strided.cuh"
+#include "backends/cuda/common/strided_loop.cuh"
 #include "core/kernels/movement.h"
 #include "core/loop.h"
 

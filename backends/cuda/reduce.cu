@@ -1,5 +1,5 @@
 // Sums, extremes and searches.
-#include "backends/cuda/reduce.cuh"
+#include "backends/cuda/common/reduce.cuh"
 #include "core/kernels/elementwise.h"
 #include "core/kernels/indexing.h"
 #include "core/kernels/reduce.h"
@@ -19,7 +19,7 @@ struct SumJob {
   __device__ State identity() const { return 0; }
   __device__ State operator()(State a, State b) const { return op::add{}(a, b); }
   __device__ State load(int64_t o, int64_t j, int64_t i) const {
-    const State element = as<T>(k.in)[(o * k.lanes.length + j) * k.lanes.inner + i];
+    const State element = as<T>(k.in)[(o * k.axis.length + j) * k.axis.inner + i];
     return k.root_of_squares ? element * element : element;
   }
   __device__ void store(int64_t result, State sum) const {
@@ -49,7 +49,7 @@ struct ExtremeJob {
     return wins && second.position != nowhere ? second : first;
   }
   __device__ State load(int64_t o, int64_t j, int64_t i) const {
-    return {as<T>(k.in)[(o * k.lanes.length + j) * k.lanes.inner + i], j};
+    return {as<T>(k.in)[(o * k.axis.length + j) * k.axis.inner + i], j};
   }
   __device__ void store(int64_t result, State best) const { k.out[result] = best.position; }
 };
@@ -94,11 +94,11 @@ __global__ void list_nonzero(Nonzero k, int64_t stretches, int64_t length, int64
 }  // namespace
 
 void run(const Sum& k) {
-  with_arithmetic(k.dtype, [&]<class T>(T) { reduce(SumJob<T>{k}, k.lanes); });
+  with_arithmetic(k.dtype, [&]<class T>(T) { reduce(SumJob<T>{k}, k.axis); });
 }
 
 void run(const ArgExtreme& k) {
-  with_arithmetic(k.dtype, [&]<class T>(T) { reduce(ExtremeJob<T>{k}, k.lanes); });
+  with_arithmetic(k.dtype, [&]<class T>(T) { reduce(ExtremeJob<T>{k}, k.axis); });
 }
 
 void run(const FindOutside& k) {

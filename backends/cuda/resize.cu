@@ -1,7 +1,7 @@
 // Resizing, one axis at a time. Each thread gathers one element, so nothing is scattered.
 #include "core/kernels/resize.h"
 
-#include "backends/cuda/grid.cuh"
+#include "backends/cuda/common/launch.cuh"
 
 namespace pullback::cuda {
 namespace {

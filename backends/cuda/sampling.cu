@@ -1,5 +1,5 @@
 // Sampling, its transpose, and its slope by the coordinates.
-#include "backends/cuda/scatter.cuh"
+#include "backends/cuda/common/scatter.cuh"
 #include "core/kernels/elementwise.h"
 #include "core/taps.h"
 
@@ -133,7 +133,7 @@ __global__ void splat(const __grid_constant__ Plan<T, Rank> plan, const T* __res
 
 template <class T, int Rank, int Taps>
 __global__ void slope(const __grid_constant__ Plan<T, Rank> plan, const T* __restrict__ image,
-                      const T* __restrict__ values, T* __restrict__ by_warp) {
+                      const T* __restrict__ values, T* __restrict__ warp_grad) {
   for (const int64_t item : warp_items(plan.threads.size)) {
     // Spare lanes repeat the last thread's work, which keeps them in step for the shuffles.
     const Point<T, Rank, Taps> point(plan, smaller(item, plan.threads.size - 1));
@@ -156,7 +156,7 @@ __global__ void slope(const __grid_constant__ Plan<T, Rank> plan, const T* __res
 #pragma unroll
     for (int axis = 0; axis < Rank; ++axis) {
       const T total = across_lanes(totals[axis], plan.width, op::add{});
-      if (leads) by_warp[point.number * Rank + axis] = total;
+      if (leads) warp_grad[point.number * Rank + axis] = total;
     }
   }
 }
@@ -170,14 +170,14 @@ void run_as(const Sample& k) {
 
 template <class T, int Rank, int Taps>
 void run_as(const SampleAdjoint& k) {
-  if (k.by_warp != nullptr) {
+  if (k.warp_grad != nullptr) {
     const Plan<T, Rank> plan(k.sampling, k.warp, false);
     start(slope<T, Rank, Taps>, threads_for(plan.threads.size), plan, as<T>(k.image),
-          as<T>(k.values), as<T>(k.by_warp));
+          as<T>(k.values), as<T>(k.warp_grad));
   }
-  if (k.by_image == nullptr) return;
+  if (k.image_grad == nullptr) return;
   const Plan<T, Rank> plan(k.sampling, k.warp, true);
-  Scatter::into(k.by_image, k.sampling.dtype, plan.batch * plan.image_size, plan.points,
+  Scatter::into(k.image_grad, k.sampling.dtype, plan.batch * plan.image_size, plan.points,
                 [&](const Scatter& image) {
                   start(splat<T, Rank, Taps>, threads_for(plan.threads.size), plan, as<T>(k.values),
                         image);

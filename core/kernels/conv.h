@@ -8,7 +8,7 @@ namespace pullback::kernel {
 /// The sum of image[n, c, y tap, x tap] * weight[o, c, ty, tx] * result[n, o, i, j], in that order
 /// of arrays, with zeros outside the image.
 struct Conv {
-  Trilinear arrays;
+  ProductArrays arrays;
   int64_t batch, in_channels, out_channels;
   Window y, x;
 };

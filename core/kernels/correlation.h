@@ -17,7 +17,7 @@ struct Shifts {
 /// arrays are [n, y, x, c] and [n, i, j, u, v]. The volume that is given or written holds the sums
 /// of that one over windows of positions, which are single positions if neither has several taps.
 struct Correlate {
-  Trilinear arrays;
+  ProductArrays arrays;
   int64_t batch, channels;
   bool channels_last;
   Shifts y, x;

@@ -14,20 +14,20 @@ struct Positions {
   const void* data;
 };
 
-/// out[o, j, i] = in[o, positions[o, j, i], i], where `lanes` describes `in`. Any dtype.
+/// out[o, j, i] = in[o, positions[o, j, i], i], where `axis` describes `in`. Any dtype.
 struct Gather {
   int64_t item_size;
-  Lanes lanes;
+  AxisView axis;
   Positions positions;
   const void* in;
   void* out;
 };
 
-/// Gather's transpose: from zeros, out[o, positions[o, j, i], i] += in[o, j, i]. `lanes`
+/// Gather's transpose: from zeros, out[o, positions[o, j, i], i] += in[o, j, i]. `axis`
 /// describes `out`. No element gets more than `most_terms` terms, and a long sum does not drift.
 struct ScatterAdd {
   DType dtype;
-  Lanes lanes;
+  AxisView axis;
   Positions positions;
   int64_t most_terms;
   const void* in;

@@ -5,10 +5,10 @@
 
 namespace pullback::kernel {
 
-/// S[j] = bias + alpha * the sum of x[i]^2 for j - below <= i <= j + above, along the lanes.
-/// `below` and `above` are less than the lanes' length.
+/// S[j] = bias + alpha * the sum of x[i]^2 for j - below <= i <= j + above, along the axis.
+/// `below` and `above` are less than the axis's length.
 struct LrnWindow {
-  Lanes lanes;
+  AxisView axis;
   int64_t below, above;
   double bias, alpha, beta;
 };

@@ -27,7 +27,7 @@ struct NeighborMax {
 /// moments [batch, points, dims + 1, channels]. offset[p] is position[b, p, j] less that of n's
 /// first neighbour, and offset[dims] is `constant`.
 struct FlexMoments {
-  Trilinear arrays;
+  ProductArrays arrays;
   Neighbors neighbors;
   int64_t channels, dims;
   double constant;

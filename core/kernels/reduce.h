@@ -9,7 +9,7 @@ namespace pullback::kernel {
 /// int32 and int64 give int64.
 struct Sum {
   DType dtype;
-  Lanes lanes;
+  AxisView axis;
   const void* in;
   void* out;
   /// These are for floats. They apply before the rounding, where a float32 cannot yet overflow.
@@ -20,7 +20,7 @@ struct Sum {
 /// The position of the first largest or smallest element, where NaN wins. Any dtype but a half.
 struct ArgExtreme {
   DType dtype;
-  Lanes lanes;
+  AxisView axis;
   bool largest;
   const void* in;
   int64_t* out;

@@ -6,10 +6,10 @@
 namespace pullback::kernel {
 
 enum class Filter { nearest, linear, cubic };
-enum class Outside { zeros, interior, border, reflection };
+enum class OutOfBounds { zeros, interior, border, reflection };
 /// `pixels` is resampler's convention; the others are grid_sample's, -1 to 1 across the centres of
 /// the corner pixels or across their outer edges.
-enum class Frame { pixels, centres, edges };
+enum class CoordinateSystem { pixels, centres, edges };
 
 /// The image is [batch, channels, pixels], values are [batch, channels, points] (with
 /// `channels_last`, the last two axes of both are swapped) and the warp is [batch, points, rank].
@@ -22,8 +22,8 @@ struct Sampling {
   int order[3];
   bool channels_last;
   Filter filter;
-  Outside outside;
-  Frame frame;
+  OutOfBounds outside;
+  CoordinateSystem frame;
 };
 
 /// values = the sum over taps of weight * image. A tap whose weight (the product over the axes) is
@@ -35,12 +35,12 @@ struct Sample {
 };
 
 /// The derivatives of the sum of values * Sample(image, warp), in one pass; either may be null.
-/// `by_image` is the splat, to which weights of 0 or NaN add nothing. `by_warp` raises the order of
-/// each axis in turn, treats weights as Sample does, and is the only one to read `image`.
+/// `image_grad` is the splat, to which weights of 0 or NaN add nothing. `warp_grad` raises the
+/// order of each axis in turn, treats weights as Sample does, and is the only one to read `image`.
 struct SampleAdjoint {
   Sampling sampling;
   const void *image, *warp, *values;
-  void *by_image, *by_warp;
+  void *image_grad, *warp_grad;
 };
 
 #define PULLBACK_SAMPLING_KERNELS(X) X(Sample) X(SampleAdjoint)

@@ -15,19 +15,27 @@ struct Loop {
   int64_t strides[Operands][max_rank];
 };
 
-/// An array seen as [outer, length, inner].
-struct Lanes {
+/// A dense array seen around one axis, as [outer, length, inner]: `length` is that axis's, and
+/// `outer` and `inner` are the products of the lengths before it and after it.
+struct AxisView {
   int64_t outer, length, inner;
 };
 
-/// A sum that is linear in each of three arrays. `out` is its derivative by array number `missing`,
-/// and has that array's shape; `in[missing]` is null. Leaving out the last gives the op itself,
-/// and leaving out another gives a gradient.
-struct Trilinear {
+/// Which of a product's three arrays a kernel computes from the other two.
+enum class Missing { first, second, output };
+
+/// The arrays of a product: an op such as convolution, `output = op(first, second)`, that is linear
+/// in each of its two inputs. The number S = sum(op(first, second) * output) is then linear in all
+/// three arrays, and the kernel computes the derivative of S by the missing one:
+///
+///   Missing::output  the op itself
+///   Missing::first   the gradient of the first input, where `output` holds the cotangent
+///   Missing::second  the gradient of the second input, likewise
+struct ProductArrays {
   DType dtype;
-  int missing;
-  const void* in[3];
-  void* out;
+  Missing missing;
+  const void *first, *second, *output;  // the missing one is null
+  void* result;                         // has the shape of the missing one
 };
 
 /// A sliding window on one axis: tap t of output i is input `i * stride - padding + t * dilation`,

@@ -4,7 +4,7 @@
 #include <deque>
 #include <string>
 
-#include "pullback/windows.h"
+#include "pullback/pair.h"
 #include "tests/catalogue/table.h"
 
 namespace pullback::test {

@@ -23,7 +23,7 @@ if(PULLBACK_EMULATE_CUDA)
   target_compile_options(emulated_machine INTERFACE -Wno-unknown-pragmas -ffp-contract=off
     -fno-strict-aliasing -fsanitize=alignment -fsanitize-undefined-trap-on-error)
 
-  file(GLOB kernel_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/backends/cuda/*.c[up]*)
+  file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/backends/cuda/*.c[up]*)
   list(FILTER kernel_sources EXCLUDE REGEX "\\.cuh$")
   set_source_files_properties(${kernel_sources} PROPERTIES LANGUAGE CXX)
   pullback_add_backend(pullback_cuda_emulation ${kernel_sources})

@@ -3,7 +3,8 @@
 #pragma once
 
 #include "pullback/layout.h"
-#include "pullback/windows.h"
+#include "pullback/pair.h"
+#include "pullback/tape.h"
 
 namespace pullback {
 

@@ -3,7 +3,9 @@
 
 #include <map>
 
+#include "pullback/conv.h"
 #include "pullback/correlation.h"
+#include "pullback/pooling.h"
 #include "pullback/random.h"
 
 namespace pullback {

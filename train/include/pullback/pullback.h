@@ -2,6 +2,7 @@
 #pragma once
 
 #include "pullback/checkpoint.h"
+#include "pullback/conv.h"
 #include "pullback/correlation.h"
 #include "pullback/creation.h"
 #include "pullback/detect_nan.h"
@@ -17,10 +18,10 @@
 #include "pullback/nn.h"
 #include "pullback/optim.h"
 #include "pullback/point_cloud.h"
+#include "pullback/pooling.h"
 #include "pullback/random.h"
 #include "pullback/reduce.h"
 #include "pullback/sampling.h"
 #include "pullback/testing.h"
 #include "pullback/transforms.h"
 #include "pullback/viewer.h"
-#include "pullback/windows.h"

@@ -1,0 +1,306 @@
+// Vectors as wide as this build's registers, in GCC's vector extensions.
+#pragma once
+
+#include <utility>
+
+#include "backends/cpu/common/support.h"
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+// Register tiles are arrays of vectors, which stay in registers only if their loops are unrolled.
+#define PULLBACK_UNROLL _Pragma("GCC unroll 16")
+
+namespace pullback::cpu {
+
+#if defined(__AVX512F__)
+inline constexpr int vector_bytes = 64, vector_registers = 32;
+#elif defined(__AVX2__)
+inline constexpr int vector_bytes = 32, vector_registers = 16;
+#else
+inline constexpr int vector_bytes = 16, vector_registers = 16;
+#endif
+
+template <class T>
+inline constexpr int lanes = vector_bytes / sizeof(T);
+
+template <class T, int Count>
+struct VectorOf {
+  using type [[gnu::vector_size(Count * sizeof(T))]] = T;
+};
+template <class T, int Count = lanes<T>>
+using Vec = typename VectorOf<T, Count>::type;
+
+template <class V>
+using ElementOf = std::remove_cvref_t<decltype(V{}[0])>;
+/// The signed integer as wide as T.
+template <class T>
+using SameSizeInt = std::conditional_t<sizeof(T) == 4, int32_t, int64_t>;
+
+template <class T>
+PULLBACK_INLINE Vec<T> broadcast(T value) {
+  return value - Vec<T>{};  // unlike adding 0, this keeps -0 and so costs nothing
+}
+
+template <class T>
+PULLBACK_INLINE Vec<T> load(const T* from) {
+  Vec<T> v;
+  memcpy(&v, from, sizeof v);
+  return v;
+}
+
+template <class T>
+PULLBACK_INLINE void store(T* to, Vec<T> v) {
+  memcpy(to, &v, sizeof v);
+}
+
+/// The first `count` lanes, which may be more than there are. The rest are 0 and are not touched.
+template <class T>
+PULLBACK_INLINE Vec<T> load(const T* from, int64_t count) {
+  if (count >= lanes<T>) return load(from);
+  const auto words = static_cast<int>(count * sizeof(T) / 4);
+#if defined(__AVX512F__)
+  return bits_as<Vec<T>>(_mm512_maskz_loadu_epi32((1U << words) - 1, from));
+#elif defined(__AVX2__)
+  const auto mask = bits_as<__m256i>(Vec<int32_t>{0, 1, 2, 3, 4, 5, 6, 7} < words);
+  return bits_as<Vec<T>>(_mm256_maskload_epi32(reinterpret_cast<const int*>(from), mask));
+#else
+  Vec<T> v{};
+  for (int i = 0; i < lanes<T> - 1; ++i) v[i] = i * int{sizeof(T)} < 4 * words ? from[i] : T{};
+  return v;
+#endif
+}
+
+template <class T>
+PULLBACK_INLINE void store(T* to, Vec<T> v, int64_t count) {
+  if (count >= lanes<T>) return store(to, v);
+#ifdef __AVX512F__
+  _mm512_mask_storeu_epi32(to, (1U << count * sizeof(T) / 4) - 1, bits_as<__m512i>(v));
+#else
+  // AVX2's masked store is slower than this on AMD's processors.
+  PULLBACK_UNROLL
+  for (int i = 0; i < lanes<T> - 1; ++i) {
+    if (i < count) to[i] = v[i];
+  }
+#endif
+}
+
+/// For a vector that is used several times. g++ would otherwise load it again for each use.
+template <class T>
+PULLBACK_INLINE Vec<T> load_once(const T* from) {
+  Vec<T> v = load(from);
+#ifdef __AVX2__
+  asm("" : "+v"(v));
+#endif
+  return v;
+}
+
+/// Stores whole numbers of either width as int32.
+template <class V>
+PULLBACK_INLINE void store_ids(int32_t* to, V v) {
+  const auto narrow = __builtin_convertvector(v, Vec<int32_t, lanes<ElementOf<V>>>);
+  memcpy(to, &narrow, sizeof narrow);
+}
+
+/// Calls `body(i, count)` for each vector of [0, size). The count is a constant but for the last.
+template <class T, class Body>
+PULLBACK_INLINE void each_vector(int64_t size, const Body& body) {
+  int64_t i = 0;
+  for (; i + lanes<T> <= size; i += lanes<T>) body(i, std::integral_constant<int64_t, lanes<T>>{});
+  if (i < size) body(i, size - i);
+}
+
+/// Lane i is lane `pick(i)` of a and b laid end to end.
+template <class V, class Pick>
+PULLBACK_INLINE V shuffle(V a, V b, Pick) {
+  return [&]<int... I>(std::integer_sequence<int, I...>) {
+    return __builtin_shufflevector(a, b, Pick{}(I)...);
+  }
+  (std::make_integer_sequence<int, lanes<ElementOf<V>>>());
+}
+
+/// Word i is word `words[i]` of v, where a word is 4 bytes.
+template <class V>
+PULLBACK_INLINE V permute(V v, Vec<int32_t> words) {
+#if defined(__AVX512F__)
+  return bits_as<V>(
+      _mm512_maskz_permutexvar_epi32(0xffff, bits_as<__m512i>(words), bits_as<__m512i>(v)));
+#elif defined(__AVX2__)
+  return bits_as<V>(_mm256_permutevar8x32_ps(bits_as<__m256>(v), bits_as<__m256i>(words)));
+#else
+  const auto from = bits_as<Vec<int32_t>>(v);
+  return bits_as<V>(Vec<int32_t>{from[words[0]], from[words[1]], from[words[2]], from[words[3]]});
+#endif
+}
+
+/// A vector out of its 16-byte pieces, of which number i is `piece(i)`.
+template <class T, int Pieces = vector_bytes / 16, class Piece>
+PULLBACK_INLINE auto join(const Piece& piece, int first = 0) {
+  if constexpr (Pieces == 1) {
+    return piece(first);
+  } else {
+    const auto low = join<T, Pieces / 2>(piece, first),
+               high = join<T, Pieces / 2>(piece, first + Pieces / 2);
+    return [&]<int... I>(std::integer_sequence<int, I...>) {
+      return __builtin_shufflevector(low, high, I...);
+    }
+    (std::make_integer_sequence<int, 16 / sizeof(T) * Pieces>());
+  }
+}
+
+/// The even lanes of a, then of b.
+template <class V>
+PULLBACK_INLINE V every_other(V a, V b) {
+  return shuffle(a, b, [](int i) { return 2 * i; });
+}
+
+/// In each 16-byte piece, the first or second halves of a and b, lane by lane in turn. Shuffles
+/// that stay within pieces are the quick ones.
+template <int Half, class V>
+PULLBACK_INLINE V zip(V a, V b) {
+  return shuffle(a, b, [](int i) {
+    constexpr int piece = 16 / sizeof(ElementOf<V>);
+    return i % 2 * lanes<ElementOf<V>> + i - i % piece + (Half * piece + i % piece) / 2;
+  });
+}
+
+/// The reverse: in each piece, the even or odd lanes of a, then of b.
+template <int Odd, class V>
+PULLBACK_INLINE V unzip(V a, V b) {
+  return shuffle(a, b, [](int i) {
+    constexpr int piece = 16 / sizeof(ElementOf<V>);
+    return 2 * (i % piece) / piece * lanes<ElementOf<V>> + i - i % piece + 2 * i % piece + Odd;
+  });
+}
+
+/// Stores a[0], b[0], a[1], b[1] and so on.
+template <class T>
+PULLBACK_INLINE void store_pairs(T* to, Vec<T> a, Vec<T> b) {
+  constexpr int n = lanes<T>;
+  store(to, shuffle(a, b, [](int i) { return i % 2 * n + i / 2; }));
+  store(to + n, shuffle(a, b, [](int i) { return i % 2 * n + (n + i) / 2; }));
+}
+
+/// One step of a transpose: within each pair of `Width`-lane blocks, a's block `Second`, then b's.
+template <int Width, int Second, class V>
+PULLBACK_INLINE V blocks(V a, V b) {
+  return shuffle(a, b, [](int i) {
+    return ((i & Width) != 0 ? lanes<ElementOf<V>> + i - Width : i) + Second * Width;
+  });
+}
+
+template <class T, int Width = 1>
+PULLBACK_INLINE void transpose(Vec<T>* square) {
+  if constexpr (Width * sizeof(T) == 4) {
+    // The first two steps in a form that takes one instruction per shuffle.
+    PULLBACK_UNROLL
+    for (Vec<T>* v = square; v < square + lanes<T>; v += 4) {
+      const Vec<T> a = zip<0>(v[0], v[2]), b = zip<0>(v[1], v[3]), c = zip<1>(v[0], v[2]),
+                   d = zip<1>(v[1], v[3]);
+      v[0] = zip<0>(a, b);
+      v[1] = zip<1>(a, b);
+      v[2] = zip<0>(c, d);
+      v[3] = zip<1>(c, d);
+    }
+    transpose<T, 4>(square);
+  } else if constexpr (Width < lanes<T>) {
+    PULLBACK_UNROLL
+    for (int i = 0; i < lanes<T>; ++i) {
+      if ((i & Width) != 0) continue;
+      const Vec<T> a = square[i], b = square[i + Width];
+      square[i] = blocks<Width, 0>(a, b);
+      square[i + Width] = blocks<Width, 1>(a, b);
+    }
+    transpose<T, 2 * Width>(square);
+  }
+}
+
+/// Lane i is the sum of the lanes of `vectors[i]`.
+template <class T, int Count = lanes<T>>
+PULLBACK_INLINE Vec<T> sums_of(const Vec<T>* vectors) {
+  if constexpr (Count == 1) {
+    return *vectors;
+  } else {
+    const Vec<T> a = sums_of<T, Count / 2>(vectors), b = sums_of<T, Count / 2>(vectors + Count / 2);
+    return blocks<Count / 2, 0>(a, b) + blocks<Count / 2, 1>(a, b);
+  }
+}
+
+template <class V, class F>
+PULLBACK_INLINE V each_lane(V v, const F& f) {
+  for (int i = 0; i < lanes<ElementOf<V>>; ++i) v[i] = f(v[i]);
+  return v;
+}
+
+/// Adds `Count` elements, a power of two, in one step.
+template <int Count, class T>
+PULLBACK_INLINE void add_to(T* sums, const T* terms) {
+  using Word [[gnu::aligned(sizeof(T))]] = Vec<T, Count>;
+  *reinterpret_cast<Word*>(sums) += *reinterpret_cast<const Word*>(terms);
+}
+
+/// Lane by lane `a > b ? a : b`, which g++ makes one instruction only if it may ignore NaN.
+template <class V>
+PULLBACK_INLINE V larger(V a, V b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  if constexpr (sizeof(ElementOf<V>) == 4) return _mm256_max_ps(a, b);
+#endif
+  return a > b ? a : b;
+}
+
+/// Copies a stretch that is too short to pay for a call.
+template <class T>
+PULLBACK_INLINE void copy_short(const T* from, int64_t size, T* to) {
+  each_vector<T>(size, [=](int64_t i, auto count) { store(to + i, load(from + i, count), count); });
+}
+
+/// Asks for the cache lines of `count` elements, which need not exist. A `Locality` of 3 is the
+/// nearest cache.
+template <int Locality = 3, class T>
+PULLBACK_INLINE void prefetch(const T* first, int64_t count) {
+  for (int64_t i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(first + i, 0, Locality);
+}
+
+struct VectorRounding {
+  template <class V>
+  PULLBACK_INLINE static bool all_between(V x, V low, V high) {
+    const auto holds = x > low && x < high;
+#if defined(__AVX512F__)
+    return _mm512_movepi32_mask(bits_as<__m512i>(holds)) == 0xffff;
+#elif defined(__AVX2__)
+    return _mm256_movemask_epi8(bits_as<__m256i>(holds)) == -1;
+#else
+    const auto halves = bits_as<Vec<int64_t>>(holds);
+    return (halves[0] & halves[1]) == -1;
+#endif
+  }
+  template <class V>
+  PULLBACK_INLINE static V nearest(V x) {
+    return round<0>(x);
+  }
+  template <class V>
+  PULLBACK_INLINE static V down(V x) {
+    return round<1>(x);
+  }
+
+ private:
+  template <int Down, class V>
+  PULLBACK_INLINE static V round(V x) {
+    constexpr bool single = sizeof(ElementOf<V>) == 4;
+#if defined(__AVX512F__)
+    if constexpr (single) return _mm512_maskz_roundscale_ps(0xffff, x, Down);
+    if constexpr (!single) return _mm512_maskz_roundscale_pd(0xff, x, Down);
+#elif defined(__AVX2__)
+    if constexpr (single) return _mm256_round_ps(x, Down);
+    if constexpr (!single) return _mm256_round_pd(x, Down);
+#else
+    // From this size on, a float has no fraction.
+    const V big = V{} + ElementOf<V>(single ? 0x1p23 : 0x1p52), shift = x < 0 ? -big : big;
+    const V whole = x < big && x > -big ? x + shift - shift : x;
+    return Down && whole > x ? whole - 1 : whole;
+#endif
+  }
+};
+
+}  // namespace pullback::cpu

@@ -1,0 +1,70 @@
+// Products: ops that are linear in each of two inputs, such as convolution and correlation.
+//
+// One kernel computes the op and both of its gradients (see `kernel::ProductArrays`). Each of those
+// is again a product, whose gradients are the other two. So that kernel serves every order.
+#pragma once
+
+#include "ops/common/support.h"
+
+namespace pullback {
+
+using kernel::Missing;
+
+/// op(a) op(b) for float32 or float64 matrices, where op transposes if asked. Leading axes
+/// broadcast.
+Tensor matrix_product(const Tensor& a, bool transpose_a, const Tensor& b, bool transpose_b);
+
+/// One value for each array of a product.
+template <class T>
+struct PerArray {
+  T& operator[](Missing which) {
+    return which == Missing::first ? first : which == Missing::second ? second : output;
+  }
+
+  T first, second, output;
+};
+
+/// A kernel that has `kernel::ProductArrays`, with all its other fields set.
+template <class Kernel>
+struct Product {
+  const char* name;
+  Kernel kernel;
+  PerArray<Shape> shapes;
+  Array indices = {};  // keeps alive any table that the kernel points to
+
+  /// Computes and records the missing array. `a` and `b` are the other two, in the order first,
+  /// second, output.
+  Tensor compute(Missing missing, const Tensor& a, const Tensor& b) const {
+    const Missing role_a = missing == Missing::first ? Missing::second : Missing::first;
+    const Missing role_b = missing == Missing::output ? Missing::second : Missing::output;
+    Product next = *this;
+    Array out = pullback::compute(
+        next.shapes[missing], a.dtype(), {&a.array(), &b.array(), &indices}, [&](void* result) {
+          PerArray<const void*> data{};
+          data[role_a] = a.array().data();
+          data[role_b] = b.array().data();
+          Kernel k = kernel;
+          k.arrays = {a.dtype(), missing, data.first, data.second, data.output, result};
+          return k;
+        });
+
+    // Flex moments are linear in the positions but for a constant term, whose derivative is 0.
+    if constexpr (requires { kernel.constant; }) {
+      if (missing == Missing::second) next.kernel.constant = 0;
+    }
+    const auto rule = [next, missing, role_a, role_b, a = saved_for(b, a), b = saved_for(a, b)](
+                          const Tensor& g, Needed needed) {
+      // The cotangent takes the place of the array that was missing.
+      const auto gradient = [&](Missing wanted, const Tensor& other, Missing role_other) {
+        return missing < role_other ? next.compute(wanted, g, other)
+                                    : next.compute(wanted, other, g);
+      };
+      return Gradients{needed[0] ? gradient(role_a, b, role_b) : none,
+                       needed[1] ? gradient(role_b, a, role_a) : none};
+    };
+    return record(missing == Missing::output ? name : text(name, "_grad"), std::move(out), {a, b},
+                  rule);
+  }
+};
+
+}  // namespace pullback

@@ -1,0 +1,94 @@
+#include "ops/common/strided_slice.h"
+
+#include "core/elements.h"
+#include "core/kernels/movement.h"
+#include "core/loop.h"
+#include "ops/common/support.h"
+#include "pullback/elementwise.h"
+
+namespace pullback {
+
+Array strided_copy(const Array& x, const Shape& shape, const Shape& strides, int64_t offset) {
+  return compute(shape, x.dtype(), {&x}, [&](void* out) {
+    const int64_t bytes = item_size(x.dtype());
+    return kernel::Copy{bytes, plan_loop<2>(shape, {strides, dense_strides(shape)}),
+                        static_cast<const std::byte*>(x.data()) + offset * bytes, out};
+  });
+}
+
+StridedSlice::StridedSlice(const Shape& whole)
+    : whole(whole), shape(whole), strides(dense_strides(whole)) {}
+
+StridedSlice& StridedSlice::narrow(int axis, int64_t first, int64_t count, int64_t step) {
+  offset += count > 0 ? first * strides[axis] : 0;
+  shape[axis] = count;
+  strides[axis] *= count > 1 ? step : 1;
+  return *this;
+}
+
+StridedSlice& StridedSlice::slice(int axis, std::optional<int64_t> start,
+                                  std::optional<int64_t> stop, int64_t step) {
+  if (step == 0) throw ValueError("the step must not be 0.");
+  const int64_t length = shape[axis], low = step > 0 ? 0 : -1, high = length + low;
+  step = std::clamp(step, -length - 1, length + 1);
+  const auto clamped = [&](int64_t end) {
+    return std::clamp(end < 0 ? end + length : end, low, high);
+  };
+  const int64_t first = start ? clamped(*start) : step > 0 ? low : high;
+  const int64_t last = stop ? clamped(*stop) : step > 0 ? high : low;
+  const int64_t count = kernel::ceil_div(step > 0 ? last - first : first - last, std::abs(step));
+  return narrow(axis, first, std::max<int64_t>(count, 0), step);
+}
+
+bool StridedSlice::is_whole() const { return shape == whole && strides == dense_strides(whole); }
+
+Array StridedSlice::copy_from(const Array& array) const {
+  return strided_copy(array, shape, strides, offset);
+}
+
+void StridedSlice::copy_into(Array& array, const Array& values) const {
+  if (values.size() == 0) return;
+  const int64_t bytes = item_size(array.dtype());
+  launch(array.device(),
+         kernel::Copy{bytes, plan_loop<2>(shape, {dense_strides(shape), strides}), values.data(),
+                      static_cast<std::byte*>(array.mutable_data()) + offset * bytes});
+}
+
+Tensor StridedSlice::read(const char* name, const Tensor& x) const {
+  return record_selection(name, copy_from(x.array()), x, *this);
+}
+
+Tensor StridedSlice::place(const Tensor& values, Scalar blank) const {
+  Array out = Array::full(whole, blank, values.dtype(), values.device());
+  copy_into(out, values.array());
+  return record("pad", std::move(out), {values},
+                [*this](const Tensor& g, Needed) { return Gradients{read("slice", g)}; });
+}
+
+bool StridedSlice::joins(const Selection& other) const {
+  return dynamic_cast<const StridedSlice*>(&other) != nullptr;
+}
+
+Tensor StridedSlice::scatter(std::span<const Piece> pieces) const {
+  if (pieces.size() == 1) return place(pieces[0].cotangent);
+  const Precision precision({pieces[0].cotangent});
+  Array sum = Array::full(whole, 0, precision.compute, pieces[0].cotangent.device());
+  std::vector<std::shared_ptr<const StridedSlice>> parts;
+  std::vector<Tensor> terms;
+  for (const Piece& piece : pieces) {
+    const StridedSlice& part =
+        *parts.emplace_back(std::static_pointer_cast<const StridedSlice>(piece.selection));
+    terms.push_back(precision.in(piece.cotangent));
+    part.copy_into(sum, (Tensor(part.copy_from(sum)) + terms.back().detach()).array());
+  }
+  return precision.out(
+      record("pad", std::move(sum), terms, [parts](const Tensor& g, Needed needed) {
+        Gradients out(parts.size());
+        for (size_t i = 0; i < out.size(); ++i) {
+          if (needed[i]) out[i] = parts[i]->read("slice", g);
+        }
+        return out;
+      }));
+}
+
+}  // namespace pullback

@@ -1,0 +1,108 @@
+#include "ops/common/support.h"
+
+#include <cmath>
+
+#include "core/foreign.h"
+#include "core/kernels/indexing.h"
+#include "pullback/elementwise.h"
+
+namespace pullback {
+
+int checked_axis(int64_t axis, const Tensor& x, int extra) {
+  const int count = x.rank() + extra;
+  if (count == 0) throw ValueError("", x, " has no axes, but axis ", axis, " was given.");
+  if (axis < -count || axis >= count) {
+    throw ValueError("the axis must be from ", -count, " to ", count - 1, " for ", x, ", but is ",
+                     axis, ".");
+  }
+  return static_cast<int>(axis < 0 ? axis + count : axis);
+}
+
+void check_option(const char* name, int64_t value, int64_t least, int64_t most) {
+  if (value < least) throw ValueError(name, " must be at least ", least, ", but is ", value, ".");
+  if (value > most) throw ValueError(name, " must be at most ", most, ", but is ", value, ".");
+}
+
+void check_finite(const char* name, double value) {
+  if (!std::isfinite(value)) throw ValueError(name, " must be finite, but is ", value, ".");
+}
+
+void check_shape(const char* name, const Tensor& x, const Shape& form, std::string_view words) {
+  const auto fits = [](int64_t wanted, int64_t length) { return wanted < 0 || wanted == length; };
+  if (std::equal(form.begin(), form.end(), x.shape().begin(), x.shape().end(), fits)) return;
+  std::string lengths;
+  for (const int64_t length : form) {
+    lengths += text(lengths.empty() ? "" : ", ", length < 0 ? "any" : to_text(length));
+  }
+  const bool any_fixed = std::any_of(form.begin(), form.end(), [](int64_t n) { return n >= 0; });
+  throw ValueError(name, " must be ", words, any_fixed ? text(", here [", lengths, "]") : "",
+                   ", but is ", x, ".");
+}
+
+Array checked_indices(const char* name, const Tensor& indices, int64_t low, int64_t high) {
+  if (!is_integer(indices.dtype())) {
+    throw TypeError(name, " must be int32 or int64, but is ", indices, ". Convert it with astype.");
+  }
+  Array own = unshared(indices.array());
+  int64_t offset = -1;
+  if (indices.size() > 0) {
+    launch(indices.device(),
+           kernel::FindOutside{indices.dtype(), indices.size(), low, high, own.data(), &offset});
+  }
+  if (offset < 0) return own;
+  const int64_t value = indices.to_vector<int64_t>()[offset];
+  Shape position = indices.shape();
+  for (int axis = position.rank() - 1; axis >= 0; --axis) {
+    position[axis] = offset % indices.shape()[axis];
+    offset /= indices.shape()[axis];
+  }
+  throw IndexError(name, position.rank() > 0 ? to_text(position) : "", " is ", value,
+                   high < low ? ", but the axis that it picks from is empty."
+                              : text(", but must be from ", low, " to ", high, "."));
+}
+
+Device common_device(Tensors xs) {
+  const Tensor& first = xs[0];
+  for (const Tensor& x : xs) {
+    if (x && x.device() != first.device()) {
+      throw RuntimeError("the tensors must be on one device, but are on ", first.device(), " and ",
+                         x.device(), ". Move one with to.");
+    }
+  }
+  return first.device();
+}
+
+Shape broadcast_shapes(const Shape& a, const Shape& b) {
+  Shape out = a.rank() >= b.rank() ? a : b;
+  for (int back = 1; back <= std::min(a.rank(), b.rank()); ++back) {
+    if (a[-back] != b[-back] && a[-back] != 1 && b[-back] != 1) {
+      throw ValueError("shapes ", a, " and ", b,
+                       " do not broadcast: counted from the last axis, "
+                       "lengths must be equal or 1.");
+    }
+    out[-back] = a[-back] == 1 ? b[-back] : a[-back];
+  }
+  return out;
+}
+
+DType promote(DType a, DType b) {
+  return a != b && is_half(a) && is_half(b) ? DType::float32 : std::max(a, b);
+}
+
+Precision::Precision(Tensors xs) : result(xs[0].dtype()) {
+  common_device(xs);
+  for (const Tensor& x : xs) result = x ? promote(result, x.dtype()) : result;
+  if (!is_float(result)) {
+    throw TypeError("needs floats, but was given ", xs[0], ". Convert it with astype.");
+  }
+  compute = widened(result);
+}
+
+Precision Precision::real(const Tensor& x) {
+  return Precision(is_float(x.dtype()) ? x.dtype() : DType::float32);
+}
+
+Tensor Precision::in(const Tensor& x) const { return x ? astype(x, compute) : none; }
+Tensor Precision::out(const Tensor& y) const { return astype(y, result); }
+
+}  // namespace pullback
