@@ -2,7 +2,9 @@
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 execute_process(COMMAND ${Python_EXECUTABLE} -m pybind11 --cmakedir
   OUTPUT_VARIABLE pybind11_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
-find_package(pybind11 3 CONFIG REQUIRED)
+# define.cpp calls into pybind11::detail, which any minor release may change. To allow a newer one,
+# test it and raise the bound here, in pyproject.toml and in scripts/requirements.txt.
+find_package(pybind11 3...<3.2 CONFIG REQUIRED)
 
 set(package ${PROJECT_BINARY_DIR}/python/pullback)
 file(MAKE_DIRECTORY ${package})

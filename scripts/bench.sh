@@ -16,7 +16,7 @@ case $part in
 esac
 
 need_apt nlohmann-json3-dev
-packages=(numpy scipy pybind11)
+packages=(numpy scipy "$PYBIND11")
 [[ $part != cliffs ]] || packages+=(torch)
 if [[ ${command[0]} == compare.py ]]; then
   # JAX and TensorFlow are large, so they come only if they will run.

@@ -7,6 +7,7 @@ cd "$ROOT"
 
 VENV=${PULLBACK_VENV:-$ROOT/.venv}
 PYTHON=$VENV/bin/python
+PYBIND11=$(grep -o '^pybind11[^ ]*' scripts/requirements.txt) # with its version bounds
 
 # need_apt PACKAGE...: installs those that are missing. Where it cannot, it lists them and goes on,
 # since the same software may have been installed another way.

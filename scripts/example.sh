@@ -15,7 +15,7 @@ case $name in
 esac
 
 need_apt nlohmann-json3-dev
-need_pip numpy pybind11 matplotlib tqdm "${packages[@]}"
+need_pip numpy "$PYBIND11" matplotlib tqdm "${packages[@]}"
 build build-examples "$(cuda_option "$@")" -DPULLBACK_TESTS=OFF -DPULLBACK_EXAMPLES=OFF \
   -DPULLBACK_PYTHON=ON -DPython_EXECUTABLE="$PYTHON" -DPULLBACK_CPU_SETS="$(instruction_set)"
 
