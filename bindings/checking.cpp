@@ -1,22 +1,26 @@
-// The checkers. pullback/_checking.py and pullback/testing.py give them their public form.
+// Binds the gradient checkers, which pullback/_checking.py and pullback/testing.py wrap.
 #include "bindings/define.h"
 #include "pullback/testing.h"
 
 namespace pullback::python {
 namespace {
 
-/// Carries Ctrl-C or MemoryError past the checker, to which an error is the edge of f's domain.
+/// The checker takes a std::exception from f to mean that a step has left f's domain, and carries
+/// on. Ctrl-C and MemoryError must stop it instead, so they travel in this wrapper.
 struct Interruption {
   std::exception_ptr error;
 };
 
+/// Reads one tensor or a sequence of them. In a sequence, None and integers are passed over.
 Outputs read_outputs(const char* call, py::handle result) {
-  const bool several = PyList_Check(result.ptr()) || PyTuple_Check(result.ptr());
+  const bool is_sequence = is_list_or_tuple(result);
   Outputs ys;
-  for (const py::handle y : items_of({several ? result : py::make_tuple(result)})) {
+  for (const py::handle y : read_list({is_sequence ? result : py::make_tuple(result)})) {
     const TensorObject* tensor = as_tensor_object(y);
-    if (tensor == nullptr && !(several && (y.is_none() || PyLong_Check(y.ptr())))) {
-      throw TypeError(call, ": the function must give tensors, but a result is ", kind_of(y),
+    const bool is_ignored = is_sequence && (y.is_none() || PyLong_Check(y.ptr()));
+    if (tensor == nullptr && !is_ignored) {
+      throw TypeError(call, ": the function must give tensors, but a result is ",
+                      describe_object(y),
                       ". Compute it with pullback's ops, or wrap it in custom_op.");
     }
     ys.push_back(tensor == nullptr ? none : tensor->current());
@@ -30,6 +34,7 @@ Tensor read_output(const char* call, py::handle result) {
   throw TypeError(call, ": the function must give one tensor, but gave ", ys.size(), ".");
 }
 
+/// One tuple per finding, with the fields of Python's Finding class in their order.
 py::list describe_findings(const std::vector<Finding>& findings) {
   py::list all;
   for (const Finding& f : findings) {
@@ -39,7 +44,7 @@ py::list describe_findings(const std::vector<Finding>& findings) {
   return all;
 }
 
-int narrowed(int64_t number) { return std::clamp<int64_t>(number, INT32_MIN, INT32_MAX); }
+int clamp_to_int(int64_t number) { return std::clamp<int64_t>(number, INT32_MIN, INT32_MAX); }
 
 py::tuple run_gradcheck(py::handle f, const std::vector<std::optional<Tensor>>& inputs,
                         int64_t order, const std::optional<std::vector<int64_t>>& wrt,
@@ -47,10 +52,13 @@ py::tuple run_gradcheck(py::handle f, const std::vector<std::optional<Tensor>>& 
   std::vector<Tensor> xs;
   xs.reserve(inputs.size());
   for (const auto& x : inputs) xs.push_back(x.value_or(none));
-  GradcheckOptions options{narrowed(order), {}, static_cast<std::uint64_t>(seed), false};
+  GradcheckOptions options{.order = clamp_to_int(order),
+                           .wrt = {},
+                           .seed = static_cast<std::uint64_t>(seed),
+                           .raise_exception = false};
   if (wrt) {
     options.wrt.emplace(wrt->size());
-    std::transform(wrt->begin(), wrt->end(), options.wrt->begin(), narrowed);
+    std::transform(wrt->begin(), wrt->end(), options.wrt->begin(), clamp_to_int);
   }
   const auto function = [f](Tensors arguments) {
     try {
@@ -74,8 +82,8 @@ py::tuple compute_gradient(py::handle f, const std::vector<Tensor>& xs, double d
   const auto function = [f](Tensors arguments) {
     return read_output("compute_gradient", f(*to_tuple(arguments)));
   };
-  const testing::Jacobians both = testing::compute_gradient(function, xs, delta);
-  return py::make_tuple(to_tuple(both.theoretical), to_tuple(both.numerical));
+  const testing::Jacobians jacobians = testing::compute_gradient(function, xs, delta);
+  return py::make_tuple(to_tuple(jacobians.theoretical), to_tuple(jacobians.numerical));
 }
 
 void check_grad(py::handle f, const std::vector<std::string>& names,
@@ -94,7 +102,7 @@ void check_grad(py::handle f, const std::vector<std::string>& names,
                       {no_grad_set, numeric_grad_delta, max_relative_error});
 }
 
-void translate(std::exception_ptr thrown) {
+void translate_exception(std::exception_ptr thrown) {
   try {
     std::rethrow_exception(std::move(thrown));
   } catch (const AssertionError& error) {
@@ -103,7 +111,7 @@ void translate(std::exception_ptr thrown) {
 }
 
 const Bindings bindings([](py::module_& m) {
-  py::register_local_exception_translator(translate);
+  py::register_local_exception_translator(translate_exception);
   def(m, "_gradcheck(f, inputs, order, wrt, seed)", "", run_gradcheck);
   def(m, "_compute_gradient(f, xs, delta)", "", compute_gradient);
   def(m,
@@ -111,9 +119,10 @@ const Bindings bindings([](py::module_& m) {
       "max_relative_error)",
       "", check_grad);
   def(m, "_assert_allclose_by_dtype(a, b, tolerances)", "",
-      [](const Tensor& a, const Tensor& b, const std::vector<double>& t) {
-        testing::assert_allclose_by_dtype(
-            a, b, {t.at(0), t.at(1), t.at(2), t.at(3), t.at(4), t.at(5), t.at(6), t.at(7)});
+      [](const Tensor& a, const Tensor& b, const std::vector<double>& tolerances) {
+        const auto at = [&](size_t i) { return tolerances.at(i); };  // in the order of Tolerances
+        testing::assert_allclose_by_dtype(a, b,
+                                          {at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)});
       });
 });
 

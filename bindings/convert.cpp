@@ -1,4 +1,4 @@
-// Reads arguments, and keeps the rules of the GIL.
+// The conversions and GIL helpers that convert.h declares.
 #include "bindings/convert.h"
 
 #include <unistd.h>
@@ -8,49 +8,55 @@
 namespace pullback::python {
 namespace {
 
-TypeError wrong_type(const Argument& argument, const char* wanted) {
-  return TypeError(argument.name, " must be ", wanted, ", but is ", kind_of(argument.value), ".");
+TypeError wrong_type(const Argument& argument, const char* expected) {
+  return TypeError(argument.name, " must be ", expected, ", but is ",
+                   describe_object(argument.value), ".");
 }
 
-py::object dtypes(const char* name) { return py::module_::import("pullback._dtypes").attr(name); }
+py::object from_dtypes_module(const char* name) {
+  return py::module_::import("pullback._dtypes").attr(name);
+}
 
 bool is_numpy_scalar(py::handle object) {
-  static const py::handle generic = py::object(dtypes("np").attr("generic")).release();
+  static const py::handle generic = py::object(from_dtypes_module("np").attr("generic")).release();
   return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(generic.ptr()));
 }
 
-/// The tensor among a call's arguments that gives its dtype or device to the others.
-Tensor partner_of(const Argument& argument) {
-  PyObject* partner = first_tensor(argument.all);
-  return partner != nullptr ? as_tensor_object(partner)->current() : none;
+/// The first tensor among the arguments of the same call, or `none`.
+Tensor sibling_tensor(const Argument& argument) {
+  PyObject* sibling = first_tensor(argument.siblings);
+  return sibling != nullptr ? as_tensor_object(sibling)->current() : none;
 }
 
-/// Beside a float tensor an integer may have any size, as in `x / math.factorial(25)`.
-Scalar whole_number(const Argument& argument, py::handle integer) {
+/// An integer must fit in 64 bits unless it meets a float tensor, as in `x / math.factorial(25)`.
+Scalar read_python_int(const Argument& argument, py::handle integer) {
   int overflow = 0;
   const int64_t value = PyLong_AsLongLongAndOverflow(integer.ptr(), &overflow);
   if (overflow == 0) return value;
-  if (const Tensor partner = partner_of(argument); partner && is_float(partner.dtype())) {
+  if (const Tensor sibling = sibling_tensor(argument); sibling && is_float(sibling.dtype())) {
     return static_cast<double>(py::float_(py::reinterpret_borrow<py::object>(integer)));
   }
   throw ValueError(argument.name, " must fit in 64 bits, but is ", std::string(py::str(integer)),
                    ".");
 }
 
-/// A NumPy scalar counts as a plain number, so that `x / np.sqrt(2)` keeps the dtype of x.
-std::optional<Scalar> plain_number(const Argument& argument) {
+/// The value of a Python number or a NumPy scalar, and nothing for any other object. NumPy scalars
+/// count as plain numbers so that `x / np.sqrt(2)` keeps the dtype of x.
+std::optional<Scalar> try_read_number(const Argument& argument) {
   PyObject* value = argument.value.ptr();
   if (PyFloat_Check(value)) return PyFloat_AS_DOUBLE(value);
   if (PyBool_Check(value)) return value == Py_True;
-  if (PyLong_Check(value)) return whole_number(argument, value);
+  if (PyLong_Check(value)) return read_python_int(argument, value);
   if (!is_numpy_scalar(value)) return std::nullopt;
   const py::object item = argument.value.attr("item")();
-  return is_numpy_scalar(item) ? std::nullopt : plain_number({item, argument.name});
+  // The item of a long double is a NumPy scalar again.
+  return is_numpy_scalar(item) ? std::nullopt : try_read_number({item, argument.name});
 }
 
-/// The same, or the element of a tensor or array without axes.
-Scalar single_number(const Argument& argument, const char* wanted) {
-  if (const std::optional<Scalar> number = plain_number(argument)) return *number;
+/// Also accepts a tensor or an array without axes. For anything else, it throws an error that says
+/// what was `expected`.
+Scalar read_number(const Argument& argument, const char* expected) {
+  if (const std::optional<Scalar> number = try_read_number(argument)) return *number;
   const py::object rank = py::getattr(argument.value, "ndim", py::none());
   if (PyLong_Check(rank.ptr()) && rank.equal(py::int_(0))) {
     const TensorObject* tensor = as_tensor_object(argument.value);
@@ -58,23 +64,23 @@ Scalar single_number(const Argument& argument, const char* wanted) {
       throw TypeError(argument.name, " has no gradient, but is a tracked tensor. Use its item().");
     }
     const py::object item = argument.value.attr("item")();
-    if (const std::optional<Scalar> number = plain_number({item, argument.name})) return *number;
+    if (const std::optional<Scalar> number = try_read_number({item, argument.name})) return *number;
   }
-  throw wrong_type(argument, wanted);
+  throw wrong_type(argument, expected);
 }
 
-int64_t milliseconds() {
+int64_t now_ms() {
   return std::chrono::steady_clock::now().time_since_epoch() / std::chrono::milliseconds(1);
 }
 
 }  // namespace
 
-py::object owned(PyObject* result) {
+py::object steal_or_throw(PyObject* result) {
   if (result == nullptr) throw py::error_already_set();
   return py::reinterpret_steal<py::object>(result);
 }
 
-std::string kind_of(py::handle object) {
+std::string describe_object(py::handle object) {
   if (object.is_none()) return "None";
   if (const TensorObject* tensor = as_tensor_object(object)) return to_text(tensor->current());
   return text("of type ", Py_TYPE(object.ptr())->tp_name);
@@ -83,7 +89,7 @@ std::string kind_of(py::handle object) {
 // ---- Results ----
 
 py::object to_python(DType dtype) {
-  static const py::handle all = dtypes("ALL").release();
+  static const py::handle all = from_dtypes_module("ALL").release();
   return py::reinterpret_borrow<py::object>(PyTuple_GET_ITEM(all.ptr(), static_cast<int>(dtype)));
 }
 
@@ -105,18 +111,18 @@ py::tuple to_tuple(Tensors tensors) {
 
 Tensor Reader<Tensor>::read(const Argument& argument) {
   if (const TensorObject* tensor = as_tensor_object(argument.value)) return tensor->current();
-  const Tensor partner = partner_of(argument);
-  return copy_of(argument.value, argument.name, {}, partner ? partner.device() : Device());
+  const Tensor sibling = sibling_tensor(argument);
+  return copy_to_tensor(argument.value, argument.name, {}, sibling ? sibling.device() : Device());
 }
 
 Tensor read_like(const Argument& argument, const Tensor& like) {
   if (const TensorObject* tensor = as_tensor_object(argument.value)) return tensor->current();
-  return copy_of(argument.value, argument.name, like.dtype(), like.device());
+  return copy_to_tensor(argument.value, argument.name, like.dtype(), like.device());
 }
 
 Operand Reader<Operand>::read(const Argument& argument) {
   if (const TensorObject* tensor = as_tensor_object(argument.value)) return tensor->current();
-  if (const std::optional<Scalar> number = plain_number(argument)) return *number;
+  if (const std::optional<Scalar> number = try_read_number(argument)) return *number;
   return Reader<Tensor>::read(argument);
 }
 
@@ -128,22 +134,20 @@ Parameter Reader<Parameter>::read(const Argument& argument) {
                      ", which never changes. Make one with tensor(data, requires_grad=True).");
 }
 
-Scalar Reader<Scalar>::read(const Argument& argument) {
-  return single_number(argument, "a number");
-}
+Scalar Reader<Scalar>::read(const Argument& argument) { return read_number(argument, "a number"); }
 
 double Reader<double>::read(const Argument& argument) {
-  return single_number(argument, "a number").real();
+  return read_number(argument, "a number").real();
 }
 
 int64_t Reader<int64_t>::read(const Argument& argument) {
-  const Scalar number = single_number({argument.value, argument.name}, "an integer");
+  const Scalar number = read_number({argument.value, argument.name}, "an integer");
   if (number.dtype() != DType::int64) throw wrong_type(argument, "an integer");
   return number.integer();
 }
 
 bool Reader<bool>::read(const Argument& argument) {
-  const Scalar number = single_number(argument, "True or False");
+  const Scalar number = read_number(argument, "True or False");
   if (is_float(number.dtype())) throw wrong_type(argument, "True or False");
   return number.integer() != 0;
 }
@@ -153,7 +157,7 @@ std::string Reader<std::string>::read(const Argument& argument) {
   return py::str(argument.value);
 }
 
-py::object as_plain(py::handle value) {
+py::object tolist_if_array(py::handle value) {
   if (!py::hasattr(value, "tolist")) return py::reinterpret_borrow<py::object>(value);
   return value.attr("tolist")();
 }
@@ -163,27 +167,28 @@ PyObject* first_tensor(std::span<PyObject* const> objects) {
   return found != objects.end() ? *found : nullptr;
 }
 
-py::list items_of(const Argument& argument) {
+py::list read_list(const Argument& argument) {
   if (PyUnicode_Check(argument.value.ptr()) || !py::isinstance<py::iterable>(argument.value)) {
     throw wrong_type(argument, "a sequence");
   }
-  return owned(PySequence_List(argument.value.ptr()));
+  return steal_or_throw(PySequence_List(argument.value.ptr()));
 }
 
 Shape Reader<Shape>::read(const Argument& argument) {
-  if (argument.value.is_none())
+  if (argument.value.is_none()) {
     throw ValueError(argument.name, " must hold integers, but is None.");
+  }
   auto value = py::reinterpret_borrow<py::object>(argument.value);
-  if (!PyTuple_Check(value.ptr()) && !PyList_Check(value.ptr())) {
-    value = as_plain(value);
+  if (!is_list_or_tuple(value)) {
+    value = tolist_if_array(value);
     if (!PySequence_Check(value.ptr())) return {Reader<int64_t>::read({value, argument.name})};
     if (PyUnicode_Check(value.ptr()) || !py::isinstance<py::iterable>(value)) {
       throw wrong_type(argument, "a sequence");
     }
   }
-  Shape shape;  // which refuses a thirteenth length, so even an endless sequence ends
+  Shape shape;  // push_back throws past the maximum rank, so even an endless sequence ends.
   for (const py::handle item : value) {
-    if (PyList_Check(item.ptr()) || PyTuple_Check(item.ptr())) {
+    if (is_list_or_tuple(item)) {
       throw ValueError(argument.name, " must be a flat sequence of integers, but is nested.");
     }
     shape.push_back(Reader<int64_t>::read({item, text("each of ", argument.name).c_str()}));
@@ -205,50 +210,54 @@ DType Reader<DType>::read(const Argument& argument) {
   for (int i = 0; i <= static_cast<int>(DType::float64); ++i) {
     if (argument.value.is(to_python(static_cast<DType>(i)))) return static_cast<DType>(i);
   }
-  return parse_dtype(std::string(py::str(dtypes("name_of")(argument.value))));
+  return parse_dtype(std::string(py::str(from_dtypes_module("name_of")(argument.value))));
 }
 
 Device Reader<Device>::read(const Argument& argument) {
   return argument.value.is_none() ? Device() : Device(Reader<std::string>::read(argument));
 }
 
-int read_choice(const Argument& argument, std::string_view words) {
-  const std::string given = py::repr(py::str(argument.value));
-  const size_t at = given.find(',') == std::string::npos ? words.find(given) : words.size();
-  if (at < words.size() && PyUnicode_Check(argument.value.ptr())) {
-    return static_cast<int>(std::count(words.begin(), words.begin() + at, ','));
+int read_choice(const Argument& argument, std::string_view choices) {
+  const std::string quoted = py::repr(py::str(argument.value));
+  // A string with a comma in it could match across two choices.
+  if (PyUnicode_Check(argument.value.ptr()) && quoted.find(',') == std::string::npos) {
+    if (const size_t start = choices.find(quoted); start != std::string_view::npos) {
+      return static_cast<int>(std::count(choices.begin(), choices.begin() + start, ','));
+    }
   }
-  throw ValueError(argument.name, " must be one of ", words, ", but is ",
+  throw ValueError(argument.name, " must be one of ", choices, ", but is ",
                    std::string(py::repr(argument.value)), ".");
 }
 
 // ---- The GIL ----
 
-Unlocked::~Unlocked() {
+GilRelease::~GilRelease() {
   try {
     if (state_ != nullptr) PyEval_RestoreThread(state_);
   } catch (...) {
-    // Python is exiting and wants to unwind this daemon thread, which would abort the process.
+    // While Python exits, it ends a daemon thread that asks for the GIL by unwinding its stack.
+    // Unwinding out of a destructor would abort the process, so wait here for the exit instead.
     while (true) pause();
   }
 }
 
-std::shared_ptr<PyObject> share(py::handle object) {
-  return {object.inc_ref().ptr(), [](PyObject* held) {
+std::shared_ptr<PyObject> shared_reference(py::handle object) {
+  return {object.inc_ref().ptr(), [](PyObject* reference) {
             if (Py_IsInitialized() == 0) return;
-            const py::gil_scoped_acquire locked;
-            Py_DECREF(held);
+            const py::gil_scoped_acquire gil;
+            Py_DECREF(reference);
           }};
 }
 
-Interruptible::Interruptible() : last_look_(milliseconds()) {}
+InterruptCheck::InterruptCheck() : last_check_ms_(now_ms()) {}
 
-void Interruptible::arrived(const Node&, const Tensor&) {
-  constexpr int64_t interval = 50;  // taking the GIL from a busy thread costs 5 ms
-  if (milliseconds() - last_look_ < interval || Py_IsInitialized() == 0) return;
-  const py::gil_scoped_acquire locked;
+void InterruptCheck::arrived(const Node&, const Tensor&) {
+  // Taking the GIL from a busy thread costs 5 ms, so checking more often would slow the pass.
+  constexpr int64_t check_interval_ms = 50;
+  if (now_ms() - last_check_ms_ < check_interval_ms || Py_IsInitialized() == 0) return;
+  const py::gil_scoped_acquire gil;
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-  last_look_ = milliseconds();
+  last_check_ms_ = now_ms();
 }
 
 }  // namespace pullback::python

@@ -1,10 +1,10 @@
-// Values, errors and the GIL between Python and the library.
+// Converts arguments and results between Python and C++, and manages the GIL.
 #pragma once
 
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "bindings/pullbacks.h"
+#include "bindings/pullback_ownership.h"
 #include "pullback/elementwise.h"
 #include "pullback/movement.h"
 #include "pullback/pair.h"
@@ -16,16 +16,17 @@ namespace pullback::python {
 
 // ---- Tensors ----
 
-/// An instance of Python's Tensor: a parameter's slot, or else a value.
+/// An instance of Python's Tensor class. It holds either `parameter` or `value`.
 struct TensorObject {
   PyObject header;
   PyObject* weak_references;
-  PyObject* pullbacks;  // of the custom ops behind the value, or null: see pullbacks.h
+  PyObject* pullbacks;  // null unless `value` depends on a custom op: see pullback_ownership.h
   Tensor value;
   Parameter parameter;
 
+  /// The present value. Whatever this call computes from it will keep its pullbacks alive too.
   Tensor current() const {
-    if (pullbacks != nullptr) CallScope::keep(pullbacks);
+    if (pullbacks != nullptr) PullbackCollector::add(pullbacks);
     return parameter ? parameter.value() : value;
   }
 };
@@ -48,25 +49,27 @@ py::tuple to_tuple(Tensors tensors);
 /// A copy of a NumPy array, a number, nested lists or another library's tensor. `name` is for
 /// errors. Python floats become float32 unless there is a `dtype`. The copy is a constant, unless
 /// it is of a list that holds tracked tensors.
-Tensor copy_of(py::handle data, const char* name, std::optional<DType> dtype, Device device);
-/// A read-only view of CPU data, or of a copy of a GPU's. It does not call `note_host_read`.
+Tensor copy_to_tensor(py::handle data, const char* name, std::optional<DType> dtype, Device device);
+/// A read-only NumPy view of the array, which is first copied to the host if it is on a GPU. The
+/// caller decides whether this counts as a `note_host_read`.
 py::object numpy_view(const Array& array);
 
-/// Takes over the result of a CPython call, or throws its error.
-py::object owned(PyObject* result);
-/// "a str" or "None", for errors.
-std::string kind_of(py::handle object);
+/// Takes over the new reference that a CPython call returned, or throws that call's error.
+py::object steal_or_throw(PyObject* result);
+/// Completes "..., but is " in an error: "None", "of type str", or a tensor's dtype and shape.
+std::string describe_object(py::handle object);
 
-/// A Python object that owns a C++ value, and that value again.
+/// An opaque Python object that owns a C++ value, which `capsule_value` reads back.
 template <class T>
-py::object capsule_with(T value) {
-  auto held = std::make_unique<T>(std::move(value));
-  py::capsule capsule(held.get(), typeid(T).name(), [](void* own) { delete static_cast<T*>(own); });
-  std::ignore = held.release();
+py::object make_capsule(T value) {
+  auto owner = std::make_unique<T>(std::move(value));
+  py::capsule capsule(owner.get(), typeid(T).name(),
+                      [](void* own) { delete static_cast<T*>(own); });
+  std::ignore = owner.release();
   return capsule;
 }
 template <class T>
-const T& held_in(py::handle capsule) {
+const T& capsule_value(py::handle capsule) {
   const void* value = PyCapsule_GetPointer(capsule.ptr(), typeid(T).name());
   if (value == nullptr) throw py::error_already_set();
   return *static_cast<const T*>(value);
@@ -74,11 +77,12 @@ const T& held_in(py::handle capsule) {
 
 // ---- Arguments ----
 
+/// One argument of a call from Python. `name` is for errors.
 struct Argument {
   py::handle value;
   const char* name = "an argument";
-  /// All the arguments of the call. A NumPy array goes to the device of a tensor among them.
-  std::span<PyObject* const> all = {};
+  /// All the call's arguments. A NumPy array is copied to the device of the first tensor here.
+  std::span<PyObject* const> siblings = {};
 };
 
 /// `Reader<T>::read` converts an argument, or throws an error that names it. `annotation` is its
@@ -91,6 +95,7 @@ T read(const Argument& argument) {
   return Reader<T>::read(argument);
 }
 
+/// Declares a Reader whose `read` is defined elsewhere.
 #define PULLBACK_READER(Type, python_type)                  \
   template <>                                               \
   struct Reader<Type> {                                     \
@@ -111,14 +116,17 @@ PULLBACK_READER(Axes, "ShapeLike | None");
 PULLBACK_READER(DType, "DTypeLike");
 PULLBACK_READER(Device, "str | None");
 
-/// A tensor as it is. Numbers and lists take the dtype of `like`, and arrays its device too.
+/// Returns a tensor unchanged, and converts anything else to the dtype and device of `like`.
 Tensor read_like(const Argument& argument, const Tensor& like);
-/// Python's own values for an array or tensor, by its `tolist`. Anything else comes back as it is.
-py::object as_plain(py::handle value);
+/// `value.tolist()` for an array or a tensor. Anything else is returned unchanged.
+py::object tolist_if_array(py::handle value);
+inline bool is_list_or_tuple(py::handle x) {
+  return PyList_Check(x.ptr()) || PyTuple_Check(x.ptr());
+}
 /// The first tensor among the objects, or null.
 PyObject* first_tensor(std::span<PyObject* const> objects);
-/// A list with the items of any iterable but a string.
-py::list items_of(const Argument& argument);
+/// The items of any iterable except a string, as a new list.
+py::list read_list(const Argument& argument);
 
 template <>
 struct Reader<py::handle> {
@@ -139,77 +147,81 @@ template <class T>
 struct Reader<std::vector<T>> {
   static std::string annotation() { return "Iterable[" + Reader<T>::annotation() + "]"; }
   static std::vector<T> read(const Argument& argument) {
-    const py::list items = items_of(argument);
+    const py::list items = read_list(argument);
     const std::span<PyObject* const> all(PySequence_Fast_ITEMS(items.ptr()), items.size());
-    PyObject* const partner = first_tensor(all);
+    // Only the first tensor matters as a sibling. Finding it once keeps this loop linear.
+    PyObject* const sibling = first_tensor(all);
+    const std::span<PyObject* const> siblings(&sibling, sibling != nullptr ? 1U : 0U);
     std::vector<T> values;
     values.reserve(all.size());
     for (PyObject* item : all) {
       const std::string name = text(argument.name, "[", values.size(), "]");
-      values.push_back(
-          Reader<T>::read({item, name.c_str(), {&partner, partner != nullptr ? 1U : 0U}}));
+      values.push_back(Reader<T>::read({item, name.c_str(), siblings}));
     }
     return values;
   }
 };
 
-/// The position of a string among `words`, which are quoted and separated by commas.
-int read_choice(const Argument& argument, std::string_view words);
+/// The position of a string argument among `choices`, which is written like "'mean', 'sum'".
+int read_choice(const Argument& argument, std::string_view choices);
 
-/// Makes an enum readable from the words for its members, which are listed in their order.
-#define PULLBACK_CHOICES(Enum, words)                      \
-  template <>                                              \
-  struct Reader<Enum> {                                    \
-    static std::string annotation() { return "str"; }      \
-    static Enum read(const Argument& given) {              \
-      return static_cast<Enum>(read_choice(given, words)); \
-    }                                                      \
+/// Defines a Reader for an enum. `choices` names its members in the order of their declaration.
+#define PULLBACK_CHOICES(Enum, choices)                      \
+  template <>                                                \
+  struct Reader<Enum> {                                      \
+    static std::string annotation() { return "str"; }        \
+    static Enum read(const Argument& given) {                \
+      return static_cast<Enum>(read_choice(given, choices)); \
+    }                                                        \
   }
 
 // ---- The GIL ----
 
-/// Lets other Python threads run while it lives. Observers and pullbacks may therefore run without
-/// the GIL, and must take it before they touch Python.
-class Unlocked {
+/// Releases the GIL for as long as it exists. Observers and pullbacks may therefore run without the
+/// GIL, and must take it before they touch Python.
+class GilRelease {
  public:
-  explicit Unlocked(bool wanted = true) : state_(wanted ? PyEval_SaveThread() : nullptr) {}
-  ~Unlocked();
-  Unlocked(const Unlocked&) = delete;
-  Unlocked& operator=(const Unlocked&) = delete;
+  explicit GilRelease(bool should_release = true)
+      : state_(should_release ? PyEval_SaveThread() : nullptr) {}
+  ~GilRelease();
+  GilRelease(const GilRelease&) = delete;
+  GilRelease& operator=(const GilRelease&) = delete;
 
  private:
   PyThreadState* state_;
 };
 
 /// A reference that can be copied and dropped on any thread, with or without the GIL.
-std::shared_ptr<PyObject> share(py::handle object);
+std::shared_ptr<PyObject> shared_reference(py::handle object);
 
 /// A Python callable as a function of tensors, which can be called, copied and dropped without the
-/// GIL. `convert` turns what it returns into the result, and has the GIL.
+/// GIL. `convert` runs with the GIL, and turns the callable's result into a `Result`.
 template <class Result, class Convert>
-FunctionOf<Result> function_of(py::handle callable, Convert convert) {
-  return [f = share(callable), convert](Tensors xs) -> Result {
-    const py::gil_scoped_acquire locked;
+FunctionOf<Result> wrap_callable(py::handle callable, Convert convert) {
+  return [f = shared_reference(callable), convert](Tensors xs) -> Result {
+    const py::gil_scoped_acquire gil;
     return convert(py::handle(f.get())(*to_tuple(xs)));
   };
 }
 
-/// Raises KeyboardInterrupt from this thread's sweeps while it lives, soon after Ctrl-C.
-class Interruptible : public Observer {
+/// While it exists, this thread's backward passes check for signals between steps, so that Ctrl-C
+/// raises KeyboardInterrupt.
+class InterruptCheck : public Observer {
  public:
-  Interruptible();
+  InterruptCheck();
   void arrived(const Node& node, const Tensor& cotangent) override;
   bool wants_gradients() const override { return false; }
 
  private:
-  int64_t last_look_;
+  int64_t last_check_ms_;
 };
 
 }  // namespace pullback::python
 
 namespace pybind11::detail {
 
-// These serve results, containers and pybind11's own classes.
+// Teach pybind11 our types. `def` converts results with py::cast, which needs these, also for the
+// elements of a pair, a vector or a map.
 #define PULLBACK_CASTER(Type, python_type)                                   \
   template <>                                                                \
   struct type_caster<pullback::Type> {                                       \

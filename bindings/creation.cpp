@@ -1,8 +1,8 @@
-// New tensors, plain and random.
+// Binds the functions that create tensors, and the Random class.
 #include "pullback/creation.h"
 
 #include "bindings/define.h"
-#include "bindings/stateful.h"
+#include "bindings/synchronized.h"
 #include "bindings/tensor_type.h"
 #include "pullback/random.h"
 
@@ -12,72 +12,85 @@ PULLBACK_CHOICES(Indexing, "'xy', 'ij'");
 
 namespace {
 
-using Type = std::optional<DType>;
-using Generator = Stateful<Random>;
+using OptionalDType = std::optional<DType>;
+using Generator = Synchronized<Random>;
 
-DType or_float(Type dtype) { return dtype.value_or(DType::float32); }
+DType or_float32(OptionalDType dtype) { return dtype.value_or(DType::float32); }
 
 template <class Make>
-py::object created(bool requires_grad, const Make& make) {
+py::object create_without_gil(bool requires_grad, const Make& make) {
   Tensor value;
   {
-    const Unlocked unlocked;
+    const GilRelease no_gil;
     value = make();
   }
-  return leaf(value, requires_grad);
+  return tensor_or_parameter(value, requires_grad);
 }
 
 template <Tensor (*make)(const Shape&, DType, Device)>
-py::object filled(const Shape& shape, Type dtype, Device device, bool requires_grad) {
-  return created(requires_grad, [&] { return make(shape, or_float(dtype), device); });
+py::object create_filled(const Shape& shape, OptionalDType dtype, Device device,
+                         bool requires_grad) {
+  return create_without_gil(requires_grad, [&] { return make(shape, or_float32(dtype), device); });
 }
 
-void add_plain(py::module_& m) {
+void add_constructors(py::module_& m) {
   def(m, "zeros(shape, dtype=None, device='cpu', requires_grad=False) -> Tensor",
-      "Zeros; float32 by default.", filled<zeros>);
+      "A tensor of zeros, float32 by default. With `requires_grad`, it is a parameter.",
+      create_filled<zeros>);
   def(m, "ones(shape, dtype=None, device='cpu', requires_grad=False) -> Tensor",
-      "Ones; float32 by default.", filled<ones>);
+      "A tensor of ones, float32 by default. With `requires_grad`, it is a parameter.",
+      create_filled<ones>);
   def(m, "full(shape, fill_value, dtype=None, device='cpu', requires_grad=False) -> Tensor",
-      "One value everywhere; by default bool, int64 or float32, as the value is.",
-      [](const Shape& shape, Scalar value, Type dtype, Device device, bool requires_grad) {
-        return created(requires_grad, [&] { return full(shape, value, dtype, device); });
+      "A tensor with the number `fill_value` in every element. By default it is bool, int64 or\n"
+      "float32, according to that number's type. With `requires_grad`, it is a parameter.",
+      [](const Shape& shape, Scalar value, OptionalDType dtype, Device device, bool requires_grad) {
+        return create_without_gil(requires_grad, [&] { return full(shape, value, dtype, device); });
       });
   def(m, "zeros_like(x, dtype=None, device=None)",
-      "Zeros with the shape of x and, by default, its dtype and device.", zeros_like);
+      "Zeros with the shape of `x` and, by default, its dtype and device.", zeros_like);
   def(m, "ones_like(x, dtype=None, device=None)",
-      "Ones with the shape of x and, by default, its dtype and device.", ones_like);
+      "Ones with the shape of `x` and, by default, its dtype and device.", ones_like);
   def(m, "arange(start, stop=None, step=1, dtype=None, device='cpu')",
-      "start, start + step, ... short of stop; from 0 if only one is given.\n"
-      "By default int64 if all are integers, and float32 if not.",
-      [](Scalar start, std::optional<Scalar> stop, Scalar step, Type dtype, Device device) {
-        const Unlocked unlocked;
+      "The vector `start, start + step, ...`, up to but not including `stop`. `arange(n)`\n"
+      "counts from 0 to `n - 1`. By default it is int64 if all three are integers, and float32\n"
+      "otherwise.",
+      [](Scalar start, std::optional<Scalar> stop, Scalar step, OptionalDType dtype,
+         Device device) {
+        const GilRelease no_gil;
         return stop ? arange(start, *stop, step, dtype, device)
                     : arange(0, start, step, dtype, device);
       });
   def(m, "linspace(start, stop, num, dtype=None, device='cpu', endpoint=True)",
-      "num evenly spaced numbers from start, the last of which is stop if endpoint.",
-      [](double start, double stop, int64_t num, Type dtype, Device device, bool endpoint) {
-        const Unlocked unlocked;
-        return linspace(start, stop, num, or_float(dtype), device, endpoint);
+      "`num` evenly spaced numbers from `start` to `stop`, float32 by default. `stop` itself\n"
+      "is included only if `endpoint` is true.",
+      [](double start, double stop, int64_t num, OptionalDType dtype, Device device,
+         bool endpoint) {
+        const GilRelease no_gil;
+        return linspace(start, stop, num, or_float32(dtype), device, endpoint);
       });
   def(m, "eye(n_rows, n_cols=None, k=0, dtype=None, device='cpu')",
-      "Ones on diagonal k, which is above the main one if positive.",
-      [](int64_t rows, std::optional<int64_t> columns, int64_t k, Type dtype, Device device) {
-        const Unlocked unlocked;
-        return eye(rows, columns, k, or_float(dtype), device);
+      "A matrix `[n_rows, n_cols]`, square by default, with ones on diagonal `k` and zeros\n"
+      "elsewhere. A positive `k` is above the main diagonal.",
+      [](int64_t rows, std::optional<int64_t> columns, int64_t k, OptionalDType dtype,
+         Device device) {
+        const GilRelease no_gil;
+        return eye(rows, columns, k, or_float32(dtype), device);
       });
   def(m, "meshgrid(*arrays, indexing='xy') -> list[Tensor]",
-      "Each vector, repeated along the axes of the others. 'xy' swaps the first two axes of 'ij'.",
+      "Coordinate grids: each of the given vectors, repeated along the axes of the others.\n"
+      "With `indexing='ij'`, vector i runs along axis i. 'xy' swaps the first two axes.",
       [](const std::vector<Tensor>& arrays, Indexing order) { return meshgrid(arrays, order); });
 }
 
 void add_random(py::module_& m) {
   py::class_<Generator> type(
       m, "Random",
-      "Random(seed=0): a stream of random tensors, the same on every device and thread count.");
+      "A generator of random tensors: `Random(seed=0)`.\n\n"
+      "A seed gives the same numbers on every device and for any number of threads.");
   type.attr("__module__") = "pullback";
   type.def(py::init([](py::handle seed) {
              const Call call("Random");
+             // A Python integer may have any size, and its low 64 bits are the seed.
              if (PyLong_CheckExact(seed.ptr())) {
                return new Generator(Random(PyLong_AsUnsignedLongLongMask(seed.ptr())));
              }
@@ -85,32 +98,38 @@ void add_random(py::module_& m) {
            }),
            py::arg("seed") = 0);
   def(type, "normal(self, shape, dtype=None, device='cpu')",
-      "Standard normal numbers; float32 by default.",
-      [](Generator* self, const Shape& shape, Type dtype, Device device) {
-        return self->use([&](Random& r) { return r.normal(shape, or_float(dtype), device); });
+      "Numbers from the standard normal distribution, float32 by default.",
+      [](Generator* self, const Shape& shape, OptionalDType dtype, Device device) {
+        return self->with_lock(
+            [&](Random& r) { return r.normal(shape, or_float32(dtype), device); });
       });
   def(type, "uniform(self, shape, low=0.0, high=1.0, dtype=None, device='cpu')",
-      "Uniform numbers in [low, high); float32 by default.",
-      [](Generator* self, const Shape& shape, double low, double high, Type dtype, Device device) {
-        return self->use(
-            [&](Random& r) { return r.uniform(shape, low, high, or_float(dtype), device); });
+      "Uniform numbers with `low <= x < high`, float32 by default.",
+      [](Generator* self, const Shape& shape, double low, double high, OptionalDType dtype,
+         Device device) {
+        return self->with_lock(
+            [&](Random& r) { return r.uniform(shape, low, high, or_float32(dtype), device); });
       });
   def(type, "integers(self, shape, low, high, dtype=None, device='cpu')",
-      "Uniform integers in [low, high); int64 by default.",
-      [](Generator* self, const Shape& shape, int64_t low, int64_t high, Type dtype, Device to) {
-        return self->use([&](Random& r) {
-          return r.integers(shape, low, high, dtype.value_or(DType::int64), to);
+      "Uniform integers with `low <= x < high`, int64 by default.",
+      [](Generator* self, const Shape& shape, int64_t low, int64_t high, OptionalDType dtype,
+         Device device) {
+        return self->with_lock([&](Random& r) {
+          return r.integers(shape, low, high, dtype.value_or(DType::int64), device);
         });
       });
-  def(type, "permutation(self, n, device='cpu')", "0 to n - 1 in random order, as int64.",
+  def(type, "permutation(self, n, device='cpu')",
+      "The integers from 0 to `n - 1` in random order, as int64.",
       [](Generator* self, int64_t n, Device device) {
-        return self->use([&](Random& r) { return r.permutation(n, device); });
+        return self->with_lock([&](Random& r) { return r.permutation(n, device); });
       });
-  def(type, "state(self)", "int64[2]: the seed, and how many numbers have been drawn.",
-      [](Generator* self) { return self->use([](Random& r) { return r.state(); }); });
-  def(type, "set_state(self, state)", "Goes on from where state() was taken.",
+  def(type, "state(self)",
+      "The generator's state, as two int64 elements: the seed, and how many numbers it has drawn.",
+      [](Generator* self) { return self->with_lock([](Random& r) { return r.state(); }); });
+  def(type, "set_state(self, state)",
+      "Continues from the point at which `state()` returned this tensor.",
       [](Generator* self, const Tensor& state) {
-        self->use([&](Random& r) { r.set_state(state); });
+        self->with_lock([&](Random& r) { r.set_state(state); });
       });
   type.def(py::pickle(
       [](const py::object& self) -> py::tuple { return py::make_tuple(self.attr("state")()); },
@@ -122,7 +141,7 @@ void add_random(py::module_& m) {
 }
 
 const Bindings bindings([](py::module_& m) {
-  add_plain(m);
+  add_constructors(m);
   add_random(m);
 });
 

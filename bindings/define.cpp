@@ -1,4 +1,4 @@
-// Matches a call's arguments with a signature.
+// Creates the Python function for each `def`, and matches a call's arguments to its parameters.
 #include "bindings/define.h"
 
 #include <pybind11/detail/exception_translation.h>
@@ -9,90 +9,111 @@
 namespace pullback::python {
 namespace {
 
-constexpr size_t most_parameters = 12;
+/// Arguments are ordered in an array on the stack. Raise this if a function needs more.
+constexpr size_t max_parameters = 12;
 
-/// Never destroyed, because Python may be gone by then.
+/// A deque, because CPython keeps pointers to its elements. It is never destroyed, because it holds
+/// Python objects and the interpreter may be gone by then.
 auto& definitions = *new std::deque<Definition>;
 
-TypeError misuse(const Definition& definition, const std::string& cause) {
-  return TypeError(definition.name, ": ", cause, ". Call it as ", definition.name, "(",
-                   definition.parameters, ").");
+TypeError bad_call(const Definition& definition, const std::string& cause) {
+  const Signature& signature = definition.signature;
+  return TypeError(signature.name, ": ", cause, ". Call it as ", signature.name, "(",
+                   signature.parameter_list, ").");
 }
 
-py::object match(const Definition& definition, std::span<PyObject* const> given,
-                 PyObject* keywords) {
-  const std::vector<std::string>& names = definition.names;
-  PyObject* values[most_parameters] = {};
-  const size_t placed = std::min(given.size(), definition.positional);
-  std::copy_n(given.begin(), placed, values);
+/// Finds each parameter's value by Python's rules, and calls the function. As in CPython's
+/// vectorcall protocol, the values of the keyword arguments lie just past the end of `positional`.
+py::object bind_arguments(const Definition& definition, std::span<PyObject* const> positional,
+                          PyObject* keywords) {
+  const std::vector<std::string>& names = definition.parameter_names;
+  PyObject* values[max_parameters] = {};
+  const size_t bound_count = std::min(positional.size(), definition.positional_count);
+  std::copy_n(positional.begin(), bound_count, values);
 
-  py::object rest;
-  if (definition.variadic) {
-    py::list more;
-    for (PyObject* value : given.subspan(placed)) more.append(py::handle(value));
-    rest = std::move(more);
-    values[definition.positional] = rest.ptr();
-  } else if (given.size() > placed) {
-    throw misuse(definition,
-                 text("takes at most ", placed, " arguments by position, not ", given.size()));
+  py::object variadic_arguments;
+  if (definition.is_variadic) {
+    py::list extra;
+    for (PyObject* value : positional.subspan(bound_count)) extra.append(py::handle(value));
+    variadic_arguments = std::move(extra);
+    values[definition.positional_count] = variadic_arguments.ptr();
+  } else if (positional.size() > bound_count) {
+    throw bad_call(definition, text("takes at most ", bound_count, " arguments by position, not ",
+                                    positional.size()));
   }
 
   for (Py_ssize_t k = 0; keywords != nullptr && k < PyTuple_GET_SIZE(keywords); ++k) {
     const std::string keyword = py::str(PyTuple_GET_ITEM(keywords, k));
     const size_t i = std::find(names.begin(), names.end(), keyword) - names.begin();
-    if (i == names.size()) throw misuse(definition, text("there is no argument '", keyword, "'"));
-    if (values[i] != nullptr) throw misuse(definition, text(keyword, " was given twice"));
-    values[i] = given.data()[given.size() + k];
+    if (i == names.size()) throw bad_call(definition, text("there is no argument '", keyword, "'"));
+    if (values[i] != nullptr) throw bad_call(definition, text(keyword, " was given twice"));
+    values[i] = positional.data()[positional.size() + k];
   }
 
-  for (size_t i = placed; i < names.size(); ++i) {
+  for (size_t i = bound_count; i < names.size(); ++i) {
     if (values[i] == nullptr) values[i] = definition.defaults[i].ptr();
-    if (values[i] == nullptr) throw misuse(definition, text(names[i], " is missing"));
+    if (values[i] == nullptr) throw bad_call(definition, text(names[i], " is missing"));
   }
   return definition.invoke(definition, {values, names.size()});
 }
 
-// A function finds its definition in the state of a module of its own. With any other kind of
-// object there, CPython would show and pickle it as that object's method.
-PyModuleDef holder = {PyModuleDef_HEAD_INIT, "pullback", nullptr, sizeof(void*)};
+// A built-in function gets its context from one `self` object. Each of ours has a tiny module as
+// `self`, whose state points to its Definition. If `self` were not a module, CPython would print
+// and pickle the function as a method of that object.
+PyModuleDef context_module = {PyModuleDef_HEAD_INIT, "pullback", nullptr, sizeof(void*)};
 
-PyObject* dispatch(PyObject* self, PyObject* const* given, Py_ssize_t count, PyObject* keywords) {
+/// The C function that CPython calls for every definition.
+PyObject* dispatch(PyObject* self, PyObject* const* arguments, Py_ssize_t positional_count,
+                   PyObject* keywords) {
   const Definition& definition = **static_cast<Definition**>(PyModule_GetState(self));
-  return guarded<PyObject*>(nullptr, [&] {
-    return match(definition, {given, static_cast<size_t>(count)}, keywords).release().ptr();
-  });
+  const std::span<PyObject* const> positional(arguments, static_cast<size_t>(positional_count));
+  return with_python_errors<PyObject*>(
+      nullptr, [&] { return bind_arguments(definition, positional, keywords).release().ptr(); });
 }
 
-void parse_parameters(Definition& definition) {
-  bool by_position = true;
-  for (std::string_view rest = definition.parameters; !rest.empty();) {
-    std::string_view item = rest.substr(0, rest.find(", "));
-    rest.remove_prefix(std::min(item.size() + 2, rest.size()));
-    if (item.starts_with('*')) {
-      item.remove_prefix(1);
-      by_position = false;
-      definition.variadic = !item.empty();
-      if (item.empty()) continue;
+/// Fills in the parameters' names and defaults, and which of them may be given by position.
+void read_parameters(Definition& definition) {
+  bool is_before_star = true;
+  for (std::string_view parameter : definition.signature.parameters) {
+    if (parameter.starts_with('*')) {
+      parameter.remove_prefix(1);
+      is_before_star = false;
+      definition.is_variadic = !parameter.empty();
+      if (parameter.empty()) continue;
     }
-    const size_t equals = item.find('=');
-    definition.names.emplace_back(item.substr(0, equals));
-    definition.defaults.push_back(equals == std::string_view::npos
-                                      ? py::object()
-                                      : py::eval(py::str(item.substr(equals + 1)), py::dict()));
-    definition.positional += by_position ? 1 : 0;
+    const size_t equals = parameter.find('=');
+    py::object default_value;
+    if (equals != std::string_view::npos) {
+      default_value = py::eval(py::str(parameter.substr(equals + 1)), py::dict());
+    }
+    definition.parameter_names.emplace_back(parameter.substr(0, equals));
+    definition.defaults.push_back(std::move(default_value));
+    if (is_before_star) ++definition.positional_count;
   }
-  if (definition.names.size() != definition.annotations.size() ||
-      definition.names.size() > most_parameters) {
-    throw TypeError("the signature of ", definition.name, " does not fit its function.");
+  const size_t count = definition.parameter_names.size();
+  if (count != definition.annotations.size() || count > max_parameters) {
+    throw TypeError("the signature of ", definition.signature.name, " does not fit its function.");
   }
+}
+
+py::object make_function(Definition& definition) {
+  const std::string& name = definition.signature.name;
+  // Casting by way of void (*)() avoids the warning about incompatible function types.
+  const auto erased_dispatch = reinterpret_cast<Definition::ErasedFunction>(dispatch);
+  definition.method = {name.c_str(), reinterpret_cast<PyCFunction>(erased_dispatch),
+                       METH_FASTCALL | METH_KEYWORDS, definition.doc.c_str()};
+  const py::object self = steal_or_throw(PyModule_Create(&context_module));
+  *static_cast<Definition**>(PyModule_GetState(self.ptr())) = &definition;
+  const py::str module_name(name.starts_with('_') ? "pullback._core" : "pullback");
+  return steal_or_throw(PyCFunction_NewEx(&definition.method, self.ptr(), module_name.ptr()));
 }
 
 }  // namespace
 
-void raise_in_python() {
-  // pybind11 reports an object that it could not allocate as a RuntimeError, over Python's own.
+void set_python_error() {
+  // If Python has already set a MemoryError, pybind11 would replace it with a RuntimeError.
   if (PyErr_ExceptionMatches(PyExc_MemoryError) == 0) py::detail::try_translate_exceptions();
-  // What the cache holds is of no use to Python, or to the small allocations that may have failed.
+  // Python's own allocations cannot use our cached buffers, so give those back to the system.
   if (PyErr_ExceptionMatches(PyExc_MemoryError) != 0) empty_cache();
 }
 
@@ -104,34 +125,29 @@ std::vector<void (*)(py::module_&)>& Bindings::all() {
 }
 
 void add_definition(py::handle scope, std::string_view signature, const char* doc,
-                    Definition definition) {
-  Definition& kept = definitions.emplace_back(std::move(definition));
-  const size_t open = signature.find('('), arrow = signature.find(" -> ");
-  const std::string_view call = signature.substr(0, arrow);
-  if (arrow != std::string_view::npos) kept.result = signature.substr(arrow + 4);
-  kept.name = call.substr(0, open);
-  kept.parameters = call.substr(open + 1, call.size() - open - 2);
-  kept.doc = text(call, "\n--\n\n", doc);  // the form that inspect.signature reads
-  parse_parameters(kept);
+                    Definition incomplete) {
+  Definition& definition = definitions.emplace_back(std::move(incomplete));
+  definition.signature = parse_signature(signature);
+  const Signature& parts = definition.signature;
+  if (!parts.result.empty()) definition.result_annotation = parts.result;
+  // CPython takes what precedes the "--" line as the signature that `inspect` reports.
+  definition.doc = text(parts.name, "(", parts.parameter_list, ")\n--\n\n", doc);
+  read_parameters(definition);
 
-  kept.method = {kept.name.c_str(),
-                 reinterpret_cast<PyCFunction>(reinterpret_cast<Definition::Erased>(dispatch)),
-                 METH_FASTCALL | METH_KEYWORDS, kept.doc.c_str()};
-  const py::object self = owned(PyModule_Create(&holder));
-  *static_cast<Definition**>(PyModule_GetState(self.ptr())) = &kept;
-  const py::str home(kept.name.starts_with('_') ? "pullback._core" : "pullback");
-  py::object function = owned(PyCFunction_NewEx(&kept.method, self.ptr(), home.ptr()));
+  py::object function = make_function(definition);
   if (PyType_Check(scope.ptr())) {
-    kept.owner = py::str(scope.attr("__name__"));
-    function = owned(PyInstanceMethod_New(function.ptr()));
+    definition.class_name = py::str(scope.attr("__name__"));
+    function = steal_or_throw(PyInstanceMethod_New(function.ptr()));
   }
-  scope.attr(kept.name.c_str()) = function;
+  scope.attr(parts.name.c_str()) = function;
 }
 
 py::list describe_definitions() {
   py::list all;
-  for (const Definition& d : definitions) {
-    all.append(py::make_tuple(d.owner, d.name, d.parameters, d.annotations, d.result));
+  for (const Definition& definition : definitions) {
+    all.append(py::make_tuple(definition.class_name, definition.signature.name,
+                              definition.signature.parameters, definition.annotations,
+                              definition.result_annotation));
   }
   return all;
 }

@@ -1,4 +1,4 @@
-// What pullback/distributed.py calls.
+// Binds data-parallel training, which pullback/distributed.py wraps.
 #include "pullback/distributed.h"
 
 #include "bindings/define.h"
@@ -9,11 +9,12 @@ using distributed::Group;
 
 PULLBACK_READER(Group, "tuple[int, int, Any]");
 
-/// From (rank, size, all_reduce), where all_reduce takes a writable buffer and a dtype's name.
+/// Reads (rank, size, all_reduce), where all_reduce takes a writable buffer and a dtype's name.
 Group Reader<Group>::read(const Argument& argument) {
   const auto [rank, size, callback] = argument.value.cast<std::tuple<int, int, py::object>>();
-  return {rank, size, [all_reduce = share(callback)](void* data, int count, DType dtype) {
-            const py::gil_scoped_acquire locked;
+  return {rank, size,
+          [all_reduce = shared_reference(callback)](void* data, int count, DType dtype) {
+            const py::gil_scoped_acquire gil;
             py::handle(all_reduce.get())(
                 py::memoryview::from_memory(data, count * item_size(dtype)), to_text(dtype));
           }};

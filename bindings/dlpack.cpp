@@ -1,4 +1,4 @@
-// Exchange through DLPack, in its versioned form and the one before that.
+// Exports and imports tensors through DLPack, in both version 1 and the unversioned form before it.
 #include "bindings/define.h"
 #include "bindings/foreign.h"
 #include "core/backend.h"
@@ -7,7 +7,7 @@
 namespace pullback::python {
 namespace {
 
-// ---- The protocol's binary layout ----
+// ---- The protocol's binary layout, with the names and values of dlpack.h ----
 
 enum DeviceType : int32_t { cpu = 1, cuda = 2, cuda_host = 3, cuda_managed = 13 };
 enum TypeCode : std::uint8_t {
@@ -18,9 +18,10 @@ enum TypeCode : std::uint8_t {
   boolean = 6
 };
 enum Flag : std::uint64_t { read_only = 1, is_copied = 2 };
-constexpr std::intptr_t legacy_stream = 1, no_ordering = -1;
+/// Values of `__dlpack__`'s `stream` argument that have a special meaning for CUDA.
+constexpr std::intptr_t legacy_default_stream = 1, no_synchronization = -1;
 
-struct Description {
+struct DLTensor {
   void* data;
   int32_t device_type, device_id, ndim;
   std::uint8_t code, bits;
@@ -29,30 +30,32 @@ struct Description {
   std::uint64_t byte_offset;
 };
 
-struct Legacy {
-  static constexpr const char *fresh = "dltensor", *used = "used_dltensor";
-  Description tensor;
+struct DLManagedTensor {
+  static constexpr const char *capsule_name = "dltensor", *used_capsule_name = "used_dltensor";
+  DLTensor tensor;
   void* context;
-  void (*deleter)(Legacy*);
+  void (*deleter)(DLManagedTensor*);
 };
 
-struct Versioned {
-  static constexpr const char *fresh = "dltensor_versioned", *used = "used_dltensor_versioned";
+struct DLManagedTensorVersioned {
+  static constexpr const char *capsule_name = "dltensor_versioned",
+                              *used_capsule_name = "used_dltensor_versioned";
   std::uint32_t major = 1, minor = 0;
   void* context;
-  void (*deleter)(Versioned*);
+  void (*deleter)(DLManagedTensorVersioned*);
   std::uint64_t flags;
-  Description tensor;
+  DLTensor tensor;
 };
 
 /// In the order of `Encoding::Kind`.
 constexpr std::array<std::uint8_t, 5> type_codes{boolean, signed_int, unsigned_int, ieee, bfloat};
 
-std::pair<int32_t, int32_t> place_of(Device device) {
+/// DLPack's (device type, device number).
+std::pair<int32_t, int32_t> to_dlpack_device(Device device) {
   return {device.is_cpu() ? cpu : cuda, device.index()};
 }
 
-Device device_at(int64_t type, int64_t id) {
+Device from_dlpack_device(int64_t type, int64_t id) {
   if (type == cpu || type == cuda_host) return {};
   if (type == cuda || type == cuda_managed) return Device::cuda(static_cast<int>(id));
   throw py::buffer_error(text("DLPack's device type ", type, " is neither the CPU nor CUDA."));
@@ -60,63 +63,74 @@ Device device_at(int64_t type, int64_t id) {
 
 // ---- Export ----
 
+/// A capsule that shares the array's memory. `Managed` is one of the two managed tensor structs.
 template <class Managed>
 py::object export_as(const Array& array, bool copied) {
-  struct Held {
+  struct Export {
     Array array;
     Shape strides;
     Managed managed{};
   };
-  std::unique_ptr<Held> held(new Held{array, dense_strides(array.shape())});
-  Managed& managed = held->managed;
-  managed.context = held.get();
-  managed.deleter = [](Managed* self) { delete static_cast<Held*>(self->context); };
-  if constexpr (std::is_same_v<Managed, Versioned>) managed.flags = copied ? is_copied : read_only;
-  managed.tensor = {.data = held->array.mutable_data(),
-                    .device_type = place_of(array.device()).first,
+  std::unique_ptr<Export> owned(new Export{array, dense_strides(array.shape())});
+  Managed& managed = owned->managed;
+  managed.context = owned.get();
+  managed.deleter = [](Managed* self) { delete static_cast<Export*>(self->context); };
+  if constexpr (std::is_same_v<Managed, DLManagedTensorVersioned>) {
+    managed.flags = copied ? is_copied : read_only;
+  }
+  managed.tensor = {.data = owned->array.mutable_data(),
+                    .device_type = to_dlpack_device(array.device()).first,
                     .device_id = array.device().index(),
                     .ndim = array.shape().rank(),
                     .code = type_codes[Encoding::of(array.dtype()).kind],
                     .bits = static_cast<std::uint8_t>(8 * item_size(array.dtype())),
                     .lanes = 1,
-                    .shape = held->array.shape().begin(),
-                    .strides = held->strides.begin()};
+                    .shape = owned->array.shape().begin(),
+                    .strides = owned->strides.begin()};
   // A consumer renames the capsule, and from then on it is the one to call the deleter.
-  py::object exported = owned(PyCapsule_New(&managed, Managed::fresh, [](PyObject* capsule) {
-    if (PyCapsule_IsValid(capsule, Managed::fresh) == 0) return;
-    auto* unused = static_cast<Managed*>(PyCapsule_GetPointer(capsule, Managed::fresh));
-    unused->deleter(unused);
-  }));
-  std::ignore = held.release();
+  py::object exported =
+      steal_or_throw(PyCapsule_New(&managed, Managed::capsule_name, [](PyObject* capsule) {
+        if (PyCapsule_IsValid(capsule, Managed::capsule_name) == 0) return;
+        auto* unused = static_cast<Managed*>(PyCapsule_GetPointer(capsule, Managed::capsule_name));
+        unused->deleter(unused);
+      }));
+  std::ignore = owned.release();
   return exported;
 }
 
+bool is_valid_stream(int64_t stream, Device device) {
+  if (stream == no_synchronization) return true;
+  return !device.is_cpu() && stream > 0;  // The protocol forbids 0, as ambiguous.
+}
+
+/// `__dlpack__`. Its tuples are read as Pairs, so `h` is their first item and `w` their second.
 py::object to_dlpack(py::handle self, std::optional<int64_t> stream,
                      const std::optional<Pair>& max_version, const std::optional<Pair>& dl_device,
                      std::optional<bool> copy) {
   const Call call("__dlpack__");
   Array array = read<Tensor>({self, "self"}).array();
-  const Device device = dl_device ? device_at(dl_device->h, dl_device->w) : array.device();
+  const Device device = dl_device ? from_dlpack_device(dl_device->h, dl_device->w) : array.device();
   const bool copied = copy == true || device != array.device();
   if (copied && copy == false) {
     throw py::buffer_error(text("__dlpack__: ", array, " needs a copy to reach ", device, "."));
   }
-  if (stream && (device.is_cpu() ? stream != no_ordering : stream == 0 || stream < no_ordering)) {
+  if (stream && !is_valid_stream(*stream, device)) {
     throw ValueError("stream ", *stream, " has no meaning on ", device, ". Pass None.");
   }
-  if (copied) array = copy_of(self, "self", {}, device).array();
-  if (!device.is_cpu() && stream && stream != no_ordering && stream != legacy_stream) {
+  if (copied) array = copy_to_tensor(self, "self", {}, device).array();
+  if (!device.is_cpu() && stream && stream != no_synchronization &&
+      stream != legacy_default_stream) {
     backend_for(device).hand_over(device.index(), *stream);
   }
   note_host_read(array.dtype());
-  return max_version && max_version->h >= 1 ? export_as<Versioned>(array, copied)
-                                            : export_as<Legacy>(array, copied);
+  return max_version && max_version->h >= 1 ? export_as<DLManagedTensorVersioned>(array, copied)
+                                            : export_as<DLManagedTensor>(array, copied);
 }
 
 // ---- Import ----
 
-Foreign elements_of(const Description& tensor) {
-  const Device device = device_at(tensor.device_type, tensor.device_id);
+Foreign describe_elements(const DLTensor& tensor) {
+  const Device device = from_dlpack_device(tensor.device_type, tensor.device_id);
   backend_for(device);
   if (tensor.ndim < 0 || (tensor.ndim > 0 && tensor.shape == nullptr)) {
     throw ValueError("the DLPack capsule has no shape. Have its owner make a plain copy.");
@@ -138,40 +152,43 @@ Foreign elements_of(const Description& tensor) {
                           device);
 }
 
+/// Takes over a capsule's tensor, and marks the capsule as used.
 template <class Managed>
-Source consume(py::handle capsule) {
-  auto* managed = static_cast<Managed*>(PyCapsule_GetPointer(capsule.ptr(), Managed::fresh));
-  const py::capsule owner(managed, [](void* held) {
-    auto* taken = static_cast<Managed*>(held);
+ForeignArray consume(py::handle capsule) {
+  auto* managed = static_cast<Managed*>(PyCapsule_GetPointer(capsule.ptr(), Managed::capsule_name));
+  const py::capsule owner(managed, [](void* owned) {
+    auto* taken = static_cast<Managed*>(owned);
     if (taken->deleter != nullptr) taken->deleter(taken);
   });
-  PyCapsule_SetName(capsule.ptr(), Managed::used);
-  if constexpr (std::is_same_v<Managed, Versioned>) {
+  PyCapsule_SetName(capsule.ptr(), Managed::used_capsule_name);
+  if constexpr (std::is_same_v<Managed, DLManagedTensorVersioned>) {
     if (managed->major != 1) {
       throw py::buffer_error(text("DLPack ", managed->major, " is not known; version 1 is."));
     }
   }
-  return {elements_of(managed->tensor), share(owner)};
+  return {describe_elements(managed->tensor), shared_reference(owner)};
 }
 
-py::object capsule_of(py::handle source, const char* name) {
-  // A tracer's proxy or a mock has every method, and gives another of its kind from each.
-  const py::object ask = py::getattr(source, "__dlpack_device__", py::none());
-  const py::object place = ask.is_none() ? ask : ask();
-  if (!(PyTuple_Check(place.ptr()) || PyList_Check(place.ptr())) || py::len(place) != 2) {
-    throw TypeError(name, " must be a tensor, an array or numbers, but is ", kind_of(source), ".");
+py::object request_capsule(py::handle source, const char* name) {
+  // A mock or a tracing proxy has every method, so check the result and not just the attribute.
+  const py::object device_method = py::getattr(source, "__dlpack_device__", py::none());
+  const py::object device_pair = device_method.is_none() ? device_method : device_method();
+  if (!is_list_or_tuple(device_pair) || py::len(device_pair) != 2) {
+    throw TypeError(name, " must be a tensor, an array or numbers, but is ",
+                    describe_object(source), ".");
   }
   // Only the device's type is read here. Paddle gives None as the CPU's number.
-  const py::object type = place[py::int_(0)];
+  const py::object type = device_pair[py::int_(0)];
   py::dict options;
-  if (!device_at(read<int64_t>({type, "its device"}), 0).is_cpu())
-    options["stream"] = legacy_stream;
+  if (!from_dlpack_device(read<int64_t>({type, "its device"}), 0).is_cpu()) {
+    options["stream"] = legacy_default_stream;
+  }
   try {
     return source.attr("__dlpack__")(py::arg("max_version") = py::make_tuple(1, 0), **options);
   } catch (const py::error_already_set& error) {
     if (!error.matches(PyExc_TypeError)) throw;
   }
-  return source.attr("__dlpack__")(**options);  // a producer from before version 1
+  return source.attr("__dlpack__")(**options);  // Older producers do not know max_version.
 }
 
 const Bindings bindings([](py::module_&) {
@@ -179,20 +196,25 @@ const Bindings bindings([](py::module_&) {
       "__dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None)",
       "A DLPack capsule that shares the elements. The consumer must not write to them.", to_dlpack);
   def(tensor_class(), "__dlpack_device__(self) -> tuple[int, int]",
-      "DLPack's device type and number.", [](const Tensor& x) { return place_of(x.device()); });
+      "DLPack's device type and number.",
+      [](const Tensor& x) { return to_dlpack_device(x.device()); });
 });
 
 }  // namespace
 
-Source dlpack_source(py::handle source, const char* name) {
+ForeignArray import_dlpack(py::handle source, const char* name) {
   const py::object capsule = PyCapsule_CheckExact(source.ptr())
                                  ? py::reinterpret_borrow<py::object>(source)
-                                 : capsule_of(source, name);
-  if (PyCapsule_IsValid(capsule.ptr(), Versioned::fresh) != 0) return consume<Versioned>(capsule);
-  if (PyCapsule_IsValid(capsule.ptr(), Legacy::fresh) != 0) return consume<Legacy>(capsule);
+                                 : request_capsule(source, name);
+  if (PyCapsule_IsValid(capsule.ptr(), DLManagedTensorVersioned::capsule_name) != 0) {
+    return consume<DLManagedTensorVersioned>(capsule);
+  }
+  if (PyCapsule_IsValid(capsule.ptr(), DLManagedTensor::capsule_name) != 0) {
+    return consume<DLManagedTensor>(capsule);
+  }
   if (!PyCapsule_CheckExact(capsule.ptr())) {
     throw TypeError(name, " must give a capsule from __dlpack__, but its result is ",
-                    kind_of(capsule), ".");
+                    describe_object(capsule), ".");
   }
   throw ValueError("the capsule is not DLPack's, or has been used already. Export it again.");
 }

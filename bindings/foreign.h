@@ -1,4 +1,4 @@
-// Descriptions of other libraries' arrays, for the door in foreign.cpp.
+// Describes the memory of other libraries' arrays, so that foreign.cpp can copy or borrow it.
 #pragma once
 
 #include "bindings/convert.h"
@@ -7,14 +7,14 @@
 namespace pullback::python {
 
 /// Another library's elements, and what keeps them alive.
-struct Source {
+struct ForeignArray {
   Foreign elements;
   std::shared_ptr<const void> owner;
 };
 
-/// Nothing unless the object is a NumPy array whose elements some dtype holds.
-std::optional<Source> numpy_source(py::handle object);
-/// Of a DLPack capsule, which it uses up, or an object that exports one. `name` is for errors.
-Source dlpack_source(py::handle source, const char* name);
+/// Empty unless the object is a NumPy array whose elements fit one of our dtypes.
+std::optional<ForeignArray> describe_numpy_array(py::handle object);
+/// Takes a DLPack capsule, which it consumes, or an object that exports one. `name` is for errors.
+ForeignArray import_dlpack(py::handle source, const char* name);
 
 }  // namespace pullback::python

@@ -1,4 +1,4 @@
-// The geometric ops.
+// Binds the geometric ops: correlation, sampling, point clouds and local response normalisation.
 #include "bindings/define.h"
 #include "pullback/grids.h"
 #include "pullback/lrn.h"
@@ -8,29 +8,32 @@
 
 namespace pullback::python {
 
-enum class Resizing { linear, bilinear, trilinear, bicubic };
+/// PyTorch's names for the modes of `interpolate`. The first three all mean Mode::bilinear.
+enum class InterpolateMode { linear, bilinear, trilinear, bicubic };
 
 PULLBACK_CHOICES(DataFormat, "'channels_last', 'channels_first'");
 PULLBACK_CHOICES(Boundary, "'zeros', 'interior', 'border'");
 PULLBACK_CHOICES(Mode, "'bilinear', 'nearest', 'bicubic'");
 PULLBACK_CHOICES(Padding, "'zeros', 'border', 'reflection'");
-PULLBACK_CHOICES(Resizing, "'linear', 'bilinear', 'trilinear', 'bicubic'");
+PULLBACK_CHOICES(InterpolateMode, "'linear', 'bilinear', 'trilinear', 'bicubic'");
 
 namespace {
-
-using In = const Tensor&;
 
 void add_correlation(py::module_& m) {
   def(m,
       "correlation_cost(input_a, input_b, kernel_size, max_displacement, stride_1, stride_2, pad, "
       "data_format='channels_last')",
-      "FlowNet's cost volume of two images, in their data_format.\n\n"
-      "Channel (u + r) * (2r + 1) + v + r, with r = max_displacement // stride_2, is the mean "
-      "over\n"
-      "channels and an odd window of input_a times input_b shifted by (u, v) * stride_2. Windows\n"
-      "are stride_1 apart, and pixels outside the images are 0.",
-      [](In a, In b, int64_t size, int64_t displacement, int64_t stride_1, int64_t stride_2,
-         int64_t pad, DataFormat format) {
+      "FlowNet's cost volume: how well each window of `input_a` matches shifted windows of\n"
+      "`input_b`.\n\n"
+      "Both images are `[N, H, W, C]`, or `[N, C, H, W]` with 'channels_first', and are padded\n"
+      "with `pad` zeros on each side. Windows have the odd width `kernel_size` and lie\n"
+      "`stride_1` apart. With `r = max_displacement // stride_2`, the result has\n"
+      "`(2r + 1) ** 2` channels, in the same layout. For u and v from -r to r, channel\n"
+      "`(u + r) * (2r + 1) + v + r` is the mean, over the window and the input channels, of\n"
+      "`input_a` times `input_b` at an offset of `u * stride_2` rows and `v * stride_2`\n"
+      "columns.",
+      [](const Tensor& a, const Tensor& b, int64_t size, int64_t displacement, int64_t stride_1,
+         int64_t stride_2, int64_t pad, DataFormat format) {
         return correlation_cost(a, b, {size, displacement, stride_1, stride_2, pad, format});
       });
   def(m,
@@ -46,12 +49,15 @@ void add_correlation(py::module_& m) {
   def(m,
       "spatial_correlation_sample(input1, input2, kernel_size=1, patch_size=1, stride=1, "
       "padding=0, dilation=1, dilation_patch=1, offset=0)",
-      "The cost volume [N, Ph, Pw, H', W'] of two images [N, C, H, W], as a sum and not a mean.\n\n"
-      "Patch position q shifts input2 by (q - (P - 1) // 2) * dilation_patch + offset. Each "
-      "option\n"
-      "is an integer or an (h, w) pair.",
-      [](In a, In b, Pair size, Pair patch, Pair stride, Pair padding, Pair dilation,
-         Pair dilation_patch, Pair offset) {
+      "The cost volume `[N, Ph, Pw, H', W']` of two images `[N, C, H, W]`: for each shift and\n"
+      "each window, the sum over the window and the channels of `input1` times the shifted\n"
+      "`input2`.\n\n"
+      "`kernel_size`, `stride`, `padding` and `dilation` place the windows as in `conv2d`.\n"
+      "`patch_size` is `(Ph, Pw)`, the number of shifts along each axis. Shift q is by\n"
+      "`(q - (patch_size - 1) // 2) * dilation_patch + offset` pixels. Each option is an\n"
+      "integer or an `(h, w)` pair.",
+      [](const Tensor& a, const Tensor& b, Pair size, Pair patch, Pair stride, Pair padding,
+         Pair dilation, Pair dilation_patch, Pair offset) {
         return spatial_correlation_sample(
             a, b, {size, patch, stride, padding, dilation, dilation_patch, offset});
       });
@@ -59,75 +65,105 @@ void add_correlation(py::module_& m) {
 
 void add_sampling(py::module_& m) {
   def(m, "resampler(data, warp, boundary='zeros', data_format='channels_last')",
-      "Linear interpolation of data [B, H, W, C] at warp [B, ..., 2], giving [B, ..., C].\n\n"
-      "The warp holds (x, y) in pixels, or (x, y, z) for a volume. Beyond the image, 'zeros' "
-      "reads\n"
-      "taps as 0, 'interior' gives 0 unless 0 <= x < W - 1, and 'border' clamps the coordinate.",
-      [](In data, In warp, Boundary boundary, DataFormat format) {
+      "Samples the images `data` `[B, H, W, C]` at the points `warp` `[B, ..., 2]` by linear\n"
+      "interpolation, giving `[B, ..., C]`.\n\n"
+      "A point is `(x, y)` in pixels, whose centres are the whole numbers. Volumes\n"
+      "`[B, D, H, W, C]` take points `(x, y, z)`. With 'channels_first', C is axis 1 of `data`\n"
+      "and of the result. `boundary` says what happens at the edges, on each axis:\n\n"
+      "    'zeros'     Pixels outside the image are 0.\n"
+      "    'interior'  The result is 0 unless 0 <= x < W - 1.\n"
+      "    'border'    x is clamped to the range from 0 to W - 1.",
+      [](const Tensor& data, const Tensor& warp, Boundary boundary, DataFormat format) {
         return resampler(data, warp, {boundary, format});
       });
   def(m, "resampler_grad(data, warp, grad_output) -> tuple[Tensor, Tensor]",
-      "(grad_data, grad_warp) of resampler with its defaults.", [](In data, In warp, In output) {
-        const ResamplerGradients both = resampler_grad(data, warp, output);
-        return std::pair(both.data, both.warp);
+      "The gradients `(grad_data, grad_warp)` of `resampler(data, warp)`, given `grad_output`,\n"
+      "the gradient with respect to its result.",
+      [](const Tensor& data, const Tensor& warp, const Tensor& output) {
+        const ResamplerGradients gradients = resampler_grad(data, warp, output);
+        return std::pair(gradients.data, gradients.warp);
       });
   def(m, "splat(values, warp, size, data_format='channels_last')",
-      "resampler's transpose: spreads values [B, ..., C] over an image of size (H, W) or\n"
-      "(D, H, W).",
+      "Forward warping, the transpose of `resampler`: adds each of `values` `[B, ..., C]` to\n"
+      "the pixels around its point in `warp` `[B, ..., 2]`, with the weights of linear\n"
+      "interpolation.\n\n"
+      "`size` is `(H, W)`, which gives `[B, H, W, C]`, or `(D, H, W)` for points with three\n"
+      "coordinates. What falls outside is dropped. With 'channels_first', C is axis 1.",
       splat);
   def(m, "pixel_grid(size, dtype=None, device='cpu')",
-      "The warp at which resampler gives back its data: [*size, len(size)], x first.",
+      "The `(x, y)` coordinates of every pixel, as `[H, W, 2]` for `size` `(H, W)`, or\n"
+      "`[D, H, W, 3]` for a volume. With a batch axis added, it is the warp at which\n"
+      "`resampler` returns its input.",
       [](const Shape& size, std::optional<DType> dtype, Device device) {
         return pixel_grid(size, dtype.value_or(DType::float32), device);
       });
   def(m, "grid_sample(input, grid, mode='bilinear', padding_mode='zeros', align_corners=False)",
-      "Reads input [N, C, H, W] at grid [N, H', W', 2], or a volume alike, as PyTorch does.\n\n"
-      "-1 and 1 are the image's ends. mode is 'bilinear', 'nearest' or 'bicubic', and "
-      "padding_mode\n"
-      "is 'zeros', 'border' or 'reflection'.",
-      [](In input, In grid, Mode mode, Padding padding, std::optional<bool> aligned) {
-        return grid_sample(input, grid, {mode, padding, aligned.value_or(false)});
+      "PyTorch's sampler: reads `input` `[N, C, H, W]` at the points `grid` `[N, H', W', 2]`,\n"
+      "giving `[N, C, H', W']`. Volumes `[N, C, D, H, W]` take a grid `[N, D', H', W', 3]`.\n\n"
+      "A point is `(x, y)` or `(x, y, z)`, scaled so that -1 and 1 are the outer edges of the\n"
+      "image or, with `align_corners`, the centres of its outermost pixels. `mode` is\n"
+      "'bilinear', 'nearest' or 'bicubic'. `padding_mode` says what lies outside: 'zeros',\n"
+      "'border' or 'reflection'.",
+      [](const Tensor& input, const Tensor& grid, Mode mode, Padding padding,
+         std::optional<bool> align_corners) {
+        return grid_sample(input, grid, {mode, padding, align_corners.value_or(false)});
       });
   def(m, "affine_grid(theta, size, align_corners=False)",
-      "The grid [N, H, W, 2] of theta [N, 2, 3] for size (N, C, H, W), or [N, D, H, W, 3] of\n"
-      "[N, 3, 4] for (N, C, D, H, W). size is a sequence or an integer tensor.",
-      [](In theta, const Shape& size, std::optional<bool> aligned) {
-        return affine_grid(theta, size, aligned.value_or(false));
+      "The grid with which `grid_sample` applies an affine map: `theta @ (x, y, 1)` at each\n"
+      "pixel.\n\n"
+      "`theta` `[N, 2, 3]` with `size` `(N, C, H, W)` gives `[N, H, W, 2]`, and `[N, 3, 4]`\n"
+      "with `(N, C, D, H, W)` gives `[N, D, H, W, 3]`. `size` is a sequence or an integer\n"
+      "tensor. Pass the same `align_corners` to `grid_sample`.",
+      [](const Tensor& theta, const Shape& size, std::optional<bool> align_corners) {
+        return affine_grid(theta, size, align_corners.value_or(false));
       });
   def(m, "interpolate(input, size, mode='bilinear', align_corners=False)",
-      "Resizes input [N, C, H, W] or [N, C, D, H, W], without antialiasing.\n\n"
-      "size is one length for all axes, or one for each. mode is 'bicubic', or 'bilinear', for\n"
-      "which 'linear' and 'trilinear' are other names.",
-      [](In input, Shape size, Resizing resizing, std::optional<bool> aligned) {
-        const bool for_all = size.rank() == 1;
-        while (for_all && size.rank() < input.rank() - 2) size.push_back(size[0]);
-        const Mode mode = resizing == Resizing::bicubic ? Mode::bicubic : Mode::bilinear;
-        return interpolate(input, size, {mode, aligned.value_or(false)});
+      "Resizes images `[N, C, H, W]` or volumes `[N, C, D, H, W]`, without antialiasing.\n\n"
+      "`size` has a new length for each spatial axis, or one for all. `mode` is 'bicubic' or\n"
+      "'bilinear', for which 'linear' and 'trilinear' are other names. `align_corners` lines\n"
+      "up the centres of the outermost pixels instead of their outer edges.",
+      [](const Tensor& input, Shape size, InterpolateMode mode_name,
+         std::optional<bool> align_corners) {
+        const bool is_one_length = size.rank() == 1;
+        while (is_one_length && size.rank() < input.rank() - 2) size.push_back(size[0]);
+        const Mode mode = mode_name == InterpolateMode::bicubic ? Mode::bicubic : Mode::bilinear;
+        return interpolate(input, size, {mode, align_corners.value_or(false)});
       });
 }
 
 void add_point_clouds(py::module_& m) {
   def(m, "flex_pooling(features, neighborhood) -> tuple[Tensor, Tensor]",
-      "(output, winner): each point's largest neighbour per channel, and its int32 point id.\n\n"
-      "features is [B, D, N] and neighborhood [B, K, N]. NaN wins, and the first slot wins a tie.",
-      [](In features, In neighborhood) {
+      "Max pooling for point clouds. `features` `[B, D, N]` has D channels for each of N\n"
+      "points, and `neighborhood` `[B, K, N]` has the indices of each point's K neighbours, as\n"
+      "from `knn`.\n\n"
+      "It returns `(output, winner)`, both `[B, D, N]`: the largest feature among the\n"
+      "neighbours, and the int32 index of the point that has it, which gets the gradient. NaN\n"
+      "counts as the largest, and of equal features the earliest neighbour is chosen.",
+      [](const Tensor& features, const Tensor& neighborhood) {
         const Pooled pooled = flex_pooling(features, neighborhood);
         return std::pair(pooled.output, pooled.winner);
       });
   def(m, "flex_convolution(features, position, neighborhood, theta, bias)",
-      "Adds features[:, j] @ W to out[:, n] for each neighbour j of each point n.\n\n"
-      "W = bias + sum(theta[p] * (position[p, j] - position[p, c])), where c is the first of "
-      "those\n"
-      "neighbours. features is [B, Din, N], position [B, P, N], neighborhood [B, K, N], theta\n"
-      "[P, Din, Dout] and bias [Din, Dout].",
+      "Convolution for point clouds, whose weights are linear in each neighbour's relative\n"
+      "position.\n\n"
+      "`features` is `[B, Din, N]`, `position` `[B, P, N]`, `theta` `[P, Din, Dout]`, `bias`\n"
+      "`[Din, Dout]` and the result `[B, Dout, N]`. `neighborhood` `[B, K, N]` has the indices\n"
+      "of each point's K neighbours, as from `knn`. For each neighbour j of point n, whose\n"
+      "first neighbour is c:\n\n"
+      "    W = bias + sum over p of theta[p] * (position[p, j] - position[p, c])\n"
+      "    out[:, n] += features[:, j] @ W",
       flex_convolution);
   def(m, "flex_convolution_transpose(features, position, neighborhood, theta, bias)",
-      "Adds features[:, c] @ W to out[:, j], with W, c and j as in flex_convolution.",
+      "Spreads features out to the neighbours, where `flex_convolution` gathers from them.\n"
+      "With the same arguments, shapes and notation, it computes\n"
+      "`out[:, j] += features[:, c] @ W`.",
       flex_convolution_transpose);
   def(m, "knn(position, k) -> tuple[Tensor, Tensor]",
-      "(neighborhood, distances), both [B, k, N], of position [B, P, N]: each point itself, then\n"
-      "its nearest by (Euclidean distance, id). It is exact, and has no gradient.",
-      [](In position, int64_t k) {
+      "The exact `k` nearest neighbours of each of the N points in `position` `[B, P, N]`.\n\n"
+      "It returns `(neighborhood, distances)`, both `[B, k, N]`: int32 point indices and\n"
+      "Euclidean distances. Each point comes first in its own list, and the others follow by\n"
+      "distance and then by index. There is no gradient.",
+      [](const Tensor& position, int64_t k) {
         const Nearest nearest = knn(position, k);
         return std::pair(nearest.neighborhood, nearest.distances);
       });
@@ -135,20 +171,26 @@ void add_point_clouds(py::module_& m) {
 
 void add_normalisation(py::module_& m) {
   def(m, "lrn(input, depth_radius=5, bias=1.0, alpha=1.0, beta=0.5)",
-      "TensorFlow's local response normalisation, along the last axis: input * S**-beta, where S\n"
-      "is bias + alpha * the sum of squares within depth_radius.",
-      [](In input, int64_t radius, double bias, double alpha, double beta) {
+      "TensorFlow's local response normalisation, along the last axis:\n\n"
+      "    S[j] = bias + alpha * sum of input[i] ** 2 over abs(i - j) <= depth_radius\n"
+      "    out[j] = input[j] * S[j] ** -beta",
+      [](const Tensor& input, int64_t radius, double bias, double alpha, double beta) {
         return lrn(input, {radius, bias, alpha, beta});
       });
   def(m, "lrn_grad(grads, input, output, depth_radius=5, bias=1.0, alpha=1.0, beta=0.5)",
-      "lrn's gradient. S is computed again from input, and output is used as given.",
-      [](In grads, In input, In output, int64_t radius, double bias, double alpha, double beta) {
+      "The gradient of `lrn` with respect to `input`, given its result `output` and the\n"
+      "gradient `grads` with respect to that. All three have one shape. `output` is used\n"
+      "without a check.",
+      [](const Tensor& grads, const Tensor& input, const Tensor& output, int64_t radius,
+         double bias, double alpha, double beta) {
         return lrn_grad(grads, input, output, {radius, bias, alpha, beta});
       });
   def(m, "local_response_norm(input, size, alpha=0.0001, beta=0.75, k=1.0)",
-      "PyTorch's local response normalisation, along axis 1. alpha is divided by size, and the\n"
-      "window runs from size // 2 below to (size - 1) // 2 above.",
-      [](In input, int64_t size, double alpha, double beta, double k) {
+      "PyTorch's local response normalisation, along axis 1 of `input` `[N, C, ...]`:\n\n"
+      "    S[j] = k + alpha / size * sum of input[i] ** 2\n"
+      "           over j - size // 2 <= i <= j + (size - 1) // 2\n"
+      "    out[j] = input[j] * S[j] ** -beta",
+      [](const Tensor& input, int64_t size, double alpha, double beta, double k) {
         return local_response_norm(input, size, {alpha, beta, k});
       });
 }

@@ -1,4 +1,4 @@
-// The ordinary ops, under the names of the Python array API standard.
+// Binds the ordinary ops, under the names of the Python array API standard.
 #include "bindings/define.h"
 #include "pullback/indexing.h"
 #include "pullback/matmul.h"
@@ -7,24 +7,24 @@
 namespace pullback::python {
 namespace {
 
-/// An op that is also a method.
+/// Adds an op both as `name(x, parameters)` and as the Tensor method `x.name(parameters)`.
 template <class Function>
-void def_with_method(py::module_& m, const char* name, const char* rest, const char* doc,
+void def_with_method(py::module_& m, const char* name, const char* parameters, const char* doc,
                      Function function) {
-  def(m, text(name, "(x, ", rest, ")"), doc, function);
-  def(tensor_class(), text(name, "(self, ", rest, ")"), doc, function);
+  def(m, text(name, "(x, ", parameters, ")"), doc, function);
+  def(tensor_class(), text(name, "(self, ", parameters, ")"), doc, function);
 }
 
-/// NumPy's forms: one width, one (before, after) pair, or a pair or width for each axis.
-std::vector<std::array<int64_t, 2>> read_widths(py::handle pad_width) {
-  const py::object given = as_plain(pad_width);
-  const bool nested =
+/// Reads NumPy's forms: one width, one (before, after) pair, or a pair or width for each axis.
+std::vector<std::array<int64_t, 2>> read_pad_widths(py::handle pad_width) {
+  const py::object given = tolist_if_array(pad_width);
+  const bool is_per_axis =
       py::isinstance(given, py::module_::import("collections.abc").attr("Sequence")) &&
       (py::len(given) == 0 || PySequence_Check(given[py::int_(0)].ptr()) != 0);
   std::vector<std::array<int64_t, 2>> widths;
-  for (const py::handle each :
-       items_of({nested ? given : py::object(py::make_tuple(given)), "pad_width"})) {
-    const auto pair = read<Shape>({each, "pad_width"});
+  for (const py::handle entry :
+       read_list({is_per_axis ? given : py::object(py::make_tuple(given)), "pad_width"})) {
+    const auto pair = read<Shape>({entry, "pad_width"});
     if (pair.rank() != 1 && pair.rank() != 2) {
       throw ValueError("pad_width must hold (before, after) pairs, but holds ", pair, ".");
     }
@@ -34,91 +34,147 @@ std::vector<std::array<int64_t, 2>> read_widths(py::handle pad_width) {
 }
 
 void add_elementwise(py::module_& m) {
-  def(m, "astype(x, dtype)", "x in a dtype. Between floats, its gradient is converted back.",
+  def(m, "astype(x, dtype)",
+      "Converts `x` to `dtype`. A conversion between floats is differentiable. Floats become\n"
+      "integers by rounding towards 0 and saturating, and NaN becomes 0.",
       astype);
-  def(m, "negative(x)", "-x.", negative);
-  def(m, "abs(x)", "|x|. The slope at 0 is 0.", abs);
-  def(m, "exp(x)", "e to the power x.", exp);
-  def(m, "log(x)", "The natural logarithm.", log);
-  def(m, "log1p(x)", "log(1 + x), accurate for small x.", log1p);
-  def(m, "sqrt(x)", "The square root.", sqrt);
-  def(m, "sin(x)", "The sine of x radians.", sin);
-  def(m, "cos(x)", "The cosine of x radians.", cos);
-  def(m, "tanh(x)", "The hyperbolic tangent.", tanh);
-  def(m, "floor(x)", "The largest whole number that is at most x. The slope is 0.", floor);
-  def(m, "round(x)", "The nearest whole number; halves go to the even one. The slope is 0.", round);
-  def(m, "isfinite(x)", "True where x is neither infinite nor NaN.", isfinite);
-  def(m, "bitwise_invert(x)", "~x, of bools or integers.", bitwise_invert);
+  def(m, "negative(x)", "`-x`, for each element.", negative);
+  def(m, "abs(x)", "The absolute value of each element. The derivative at 0 is taken to be 0.",
+      abs);
+  def(m, "exp(x)", "e to the power of each element.", exp);
+  def(m, "log(x)", "The natural logarithm of each element.", log);
+  def(m, "log1p(x)", "`log(1 + x)` for each element, accurate also where `x` is tiny.", log1p);
+  def(m, "sqrt(x)", "The square root of each element.", sqrt);
+  def(m, "sin(x)", "The sine of each element, which is in radians.", sin);
+  def(m, "cos(x)", "The cosine of each element, which is in radians.", cos);
+  def(m, "tanh(x)", "The hyperbolic tangent of each element.", tanh);
+  def(m, "floor(x)", "Rounds each element down to a whole number. The derivative is 0.", floor);
+  def(m, "round(x)",
+      "Rounds each element to the nearest whole number, and halves to the even one. The\n"
+      "derivative is 0.",
+      round);
+  def(m, "isfinite(x)", "A bool tensor that is true where `x` is neither infinite nor NaN.",
+      isfinite);
+  def(m, "bitwise_invert(x)", "`~x`, for bools or integers.", bitwise_invert);
 
-  def(m, "add(x1, x2)", "x1 + x2.", add);
-  def(m, "subtract(x1, x2)", "x1 - x2.", subtract);
-  def(m, "multiply(x1, x2)", "x1 * x2.", multiply);
-  def(m, "divide(x1, x2)", "x1 / x2. Integers give float32.", divide);
-  def(m, "pow(x1, x2)", "x1 ** x2.", pow);
-  def(m, "maximum(x1, x2)", "The larger. NaN wins, and on a tie x1 gets the gradient.", maximum);
-  def(m, "minimum(x1, x2)", "The smaller. NaN wins, and on a tie x1 gets the gradient.", minimum);
-  def(m, "equal(x1, x2)", "x1 == x2.", equal);
-  def(m, "not_equal(x1, x2)", "x1 != x2.", not_equal);
-  def(m, "less(x1, x2)", "x1 < x2.", less);
-  def(m, "less_equal(x1, x2)", "x1 <= x2.", less_equal);
-  def(m, "greater(x1, x2)", "x1 > x2.", greater);
-  def(m, "greater_equal(x1, x2)", "x1 >= x2.", greater_equal);
-  def(m, "bitwise_and(x1, x2)", "x1 & x2, of bools or integers.", bitwise_and);
-  def(m, "bitwise_or(x1, x2)", "x1 | x2, of bools or integers.", bitwise_or);
+  def(m, "add(x1, x2)", "`x1 + x2`, with broadcasting.", add);
+  def(m, "subtract(x1, x2)", "`x1 - x2`, with broadcasting.", subtract);
+  def(m, "multiply(x1, x2)", "`x1 * x2`, with broadcasting.", multiply);
+  def(m, "divide(x1, x2)", "`x1 / x2`, with broadcasting. Integers give float32.", divide);
+  def(m, "pow(x1, x2)", "`x1 ** x2`, with broadcasting. Integers have no negative powers.", pow);
+  def(m, "maximum(x1, x2)",
+      "The larger of each pair of elements, with broadcasting, or NaN if either is NaN. Where\n"
+      "they are equal, `x1` gets the gradient.",
+      maximum);
+  def(m, "minimum(x1, x2)",
+      "The smaller of each pair of elements, with broadcasting, or NaN if either is NaN. Where\n"
+      "they are equal, `x1` gets the gradient.",
+      minimum);
+  def(m, "equal(x1, x2)", "`x1 == x2` as a bool tensor, with broadcasting.", equal);
+  def(m, "not_equal(x1, x2)", "`x1 != x2` as a bool tensor, with broadcasting.", not_equal);
+  def(m, "less(x1, x2)", "`x1 < x2` as a bool tensor, with broadcasting.", less);
+  def(m, "less_equal(x1, x2)", "`x1 <= x2` as a bool tensor, with broadcasting.", less_equal);
+  def(m, "greater(x1, x2)", "`x1 > x2` as a bool tensor, with broadcasting.", greater);
+  def(m, "greater_equal(x1, x2)", "`x1 >= x2` as a bool tensor, with broadcasting.", greater_equal);
+  def(m, "bitwise_and(x1, x2)", "`x1 & x2`, for bools or integers, with broadcasting.",
+      bitwise_and);
+  def(m, "bitwise_or(x1, x2)", "`x1 | x2`, for bools or integers, with broadcasting.", bitwise_or);
   def(m, "clip(x, min=None, max=None)",
-      "x, kept within the bounds. On a bound, x gets the gradient.", clip);
-  def(m, "where(condition, x1, x2)", "x1 where the bool condition holds, and x2 elsewhere.", where);
+      "Limits each element to the range from `min` to `max`, which are numbers, tensors, or\n"
+      "None for no bound. Where an element equals a bound, `x` gets the gradient.",
+      clip);
+  def(m, "where(condition, x1, x2)",
+      "`x1` where the bool tensor `condition` is true and `x2` elsewhere, with broadcasting.",
+      where);
 }
 
 void add_reductions(py::module_& m) {
-  const char* axes = "axis=None, keepdims=False";
-  def_with_method(m, "sum", axes, "The sum over some axes, or all. Bools and integers give int64.",
-                  sum);
-  def_with_method(m, "mean", axes, "The mean over some axes, or all.", mean);
-  def_with_method(m, "std", "axis=None, keepdims=False, correction=0",
-                  "The root of the squared deviations' sum over (n - correction).", stddev);
-  def_with_method(m, "max", axes,
-                  "The largest element. NaN wins, and the first winner gets the gradient.", max);
-  def_with_method(m, "min", axes,
-                  "The smallest element. NaN wins, and the first winner gets the gradient.", min);
-  def_with_method(m, "argmax", axes,
-                  "Where the first largest element is, along an axis or in row-major order.",
-                  argmax);
-  def_with_method(m, "argmin", axes,
-                  "Where the first smallest element is, along an axis or in row-major order.",
-                  argmin);
+  const char* axis_options = "axis=None, keepdims=False";
+  def_with_method(
+      m, "sum", axis_options,
+      "The sum over `axis`, which is an integer, a sequence of them, or None for all axes.\n"
+      "With `keepdims`, those axes stay with length 1. Bools and integers give int64.",
+      sum);
+  def_with_method(m, "mean", axis_options,
+                  "The mean over `axis`. The arguments are those of `sum`.", mean);
+  def_with_method(
+      m, "std", "axis=None, keepdims=False, correction=0",
+      "The standard deviation over `axis`, which is as in `sum`. For n elements, the squared\n"
+      "deviations are divided by `n - correction`. Where the result is 0, so is its gradient.",
+      stddev);
+  def_with_method(
+      m, "max", axis_options,
+      "The largest element over `axis`, which is as in `sum`, or NaN if there is one. If\n"
+      "several are equal, the first gets the gradient.",
+      max);
+  def_with_method(
+      m, "min", axis_options,
+      "The smallest element over `axis`, which is as in `sum`, or NaN if there is one. If\n"
+      "several are equal, the first gets the gradient.",
+      min);
+  def_with_method(
+      m, "argmax", axis_options,
+      "The index of the first largest element along one `axis`, or with None its index in the\n"
+      "flattened tensor. NaN counts as the largest.",
+      argmax);
+  def_with_method(
+      m, "argmin", axis_options,
+      "The index of the first smallest element along one `axis`, or with None its index in the\n"
+      "flattened tensor. NaN counts as the smallest.",
+      argmin);
   def(m, "vector_norm(x, axis=None, keepdims=False, ord=2)",
-      "The sum of |x|**ord, to the power 1/ord. The gradient at 0 is 0.", vector_norm);
-  def(m, "matmul(x1, x2)", "x1 @ x2: the product over the last two axes. The others broadcast.",
+      "`sum(abs(x) ** ord) ** (1 / ord)` over `axis`, which is as in `sum`. `ord` may also be\n"
+      "0 or infinite, as in NumPy. Where the result is 0, so is its gradient.",
+      vector_norm);
+  def(m, "matmul(x1, x2)",
+      "`x1 @ x2`: `[..., M, K]` times `[..., K, N]` gives `[..., M, N]`, and the leading axes\n"
+      "broadcast. A vector is a row on the left and a column on the right. At least one\n"
+      "operand must be a float.",
       matmul);
 }
 
 void add_movement(py::module_& m) {
-  def(m, "reshape(x, shape)", "The same elements in another shape. One length may be -1.", reshape);
-  def(m, "permute_dims(x, axes)", "Axis i of the result is axis axes[i] of x.", permute_dims);
-  def(m, "broadcast_to(x, shape)", "x, repeated along new axes and those of length 1.",
+  def(m, "reshape(x, shape)",
+      "The same elements in another `shape`, without a copy. One length may be -1, to be\n"
+      "inferred.",
+      reshape);
+  def(m, "permute_dims(x, axes)",
+      "Reorders the axes: axis i of the result is axis `axes[i]` of `x`.", permute_dims);
+  def(m, "broadcast_to(x, shape)",
+      "Repeats `x` along its axes of length 1, and along new leading axes, to fill `shape`.",
       broadcast_to);
-  def(m, "expand_dims(x, axis=0)", "x with a new axis of length 1.", expand_dims);
-  def(m, "squeeze(x, axis)", "x without the listed axes, which must have length 1.", squeeze);
-  def(m, "flip(x, axis=None)", "x in reverse order along some axes, or all.", flip);
-  def(m, "concat(arrays, axis=0)", "Joins tensors along an axis; with None, end to end and flat.",
+  def(m, "expand_dims(x, axis=0)", "Inserts an axis of length 1 at position `axis`.", expand_dims);
+  def(m, "squeeze(x, axis)",
+      "Removes `axis`, an integer or a sequence of them. Each of those axes must have length 1.",
+      squeeze);
+  def(m, "flip(x, axis=None)",
+      "Reverses the order along `axis`: an integer, a sequence of them, or None for all axes.",
+      flip);
+  def(m, "concat(arrays, axis=0)",
+      "Joins a sequence of tensors along an existing `axis`. With None, it flattens them first.",
       [](std::vector<Tensor> arrays, std::optional<int64_t> axis) {
         if (axis) return concat(arrays, *axis);
         for (Tensor& x : arrays) x = reshape(x, {x.size()});
         return concat(arrays);
       });
-  def(m, "stack(arrays, axis=0)", "Joins tensors of one shape along a new axis.",
+  def(m, "stack(arrays, axis=0)", "Joins a sequence of tensors of one shape along a new `axis`.",
       [](const std::vector<Tensor>& arrays, int64_t axis) { return stack(arrays, axis); });
   def(m, "take(x, indices, axis=None)",
-      "Replaces an axis of x by the axes of indices. Only a vector may leave the axis out.", take);
+      "Picks the positions `indices` along `axis`, whose place in the shape is taken by the\n"
+      "axes of `indices`. `axis` may be None only if `x` is a vector. Negative indices count\n"
+      "from the end.",
+      take);
   def(m, "take_along_axis(x, indices, axis=-1)",
-      "out[i, j] = x[i, indices[i, j]] for axis 1. The other axes broadcast.", take_along_axis);
+      "Picks one position along `axis` for each element of `indices`. For axis 1,\n"
+      "`out[i, j] = x[i, indices[i, j]]`. The other axes broadcast.",
+      take_along_axis);
   def(m, "pad(x, pad_width, *, constant_values=0)",
-      "Adds elements before and after each axis. pad_width is as in numpy.pad.",
+      "Adds elements equal to the number `constant_values` before and after each axis. As in\n"
+      "NumPy, `pad_width` is one width, one `(before, after)` pair, or one pair for each axis.",
       [](const Tensor& x, py::handle pad_width, Scalar value) {
         const Call call("pad");
-        const auto widths = read_widths(pad_width);
-        const Unlocked unlocked(is_heavy(x));
+        const auto widths = read_pad_widths(pad_width);
+        const GilRelease no_gil(is_expensive(x));
         return pad(x, widths, value);
       });
 }

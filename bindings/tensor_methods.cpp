@@ -1,4 +1,4 @@
-// Tensor's methods, apart from the ops that it shares with the module.
+// Tensor's methods. Those that are also functions of the module, such as `sum`, are in ops.cpp.
 #include "bindings/define.h"
 #include "bindings/tensor_type.h"
 #include "pullback/creation.h"
@@ -6,28 +6,35 @@
 namespace pullback::python {
 namespace {
 
+/// Any tensor of more than one element goes to Tensor::item, which throws the error for that.
 py::object item(const Tensor& x) {
   if (is_float(x.dtype()) || x.size() != 1) return py::float_(x.item());
   const int64_t value = x.to_vector<int64_t>()[0];
   return x.dtype() == DType::boolean ? py::object(py::bool_(value != 0)) : py::int_(value);
 }
 
-py::object widened_view(const Tensor& x) {
+/// A NumPy view in which half floats have become float32, since NumPy has no bfloat16.
+py::object view_without_halves(const Tensor& x) {
   return numpy_view(x.array().astype(is_half(x.dtype()) ? DType::float32 : x.dtype()));
 }
 
 py::object to_list(const Tensor& x) {
   note_host_read(x.dtype());
-  return widened_view(x).attr("tolist")();
+  return view_without_halves(x).attr("tolist")();
 }
 
-std::string represent(const Tensor& x) {
+std::string tensor_repr(const Tensor& x) {
   std::string out = "tensor(";
-  for (const char c : format_values(x.array())) out += c == '\n' ? "\n       " : std::string(1, c);
+  const std::string indent(out.size(), ' ');
+  for (const char c : format_values(x.array())) {
+    out += c;
+    if (c == '\n') out += indent;
+  }
   if (x.size() == 0) out += text(", shape=", std::string(py::repr(to_python(x.shape()))));
-  return text(out, ", dtype=", x.dtype(),
-              x.device().is_cpu() ? "" : text(", device='", x.device(), "'"),
-              x.requires_grad() ? ", requires_grad=True)" : ")");
+  out += text(", dtype=", x.dtype());
+  if (!x.device().is_cpu()) out += text(", device='", x.device(), "'");
+  if (x.requires_grad()) out += ", requires_grad=True";
+  return out + ")";
 }
 
 int64_t length(const Tensor& x) {
@@ -37,16 +44,27 @@ int64_t length(const Tensor& x) {
 
 /// A conversion that changes nothing gives the same object, so that a parameter stays one.
 template <class Target, Tensor (*convert)(const Tensor&, Target)>
-py::object converted(py::handle self, Target target) {
+py::object convert_unless_same(py::handle self, Target target) {
   const auto x = read<Tensor>({self, "self"});
   Tensor y;
   {
-    const Unlocked unlocked(is_heavy(x));
+    const GilRelease no_gil(is_expensive(x));
     y = convert(x, target);
   }
-  const bool same = y.dtype() == x.dtype() && y.device() == x.device();
-  return same && as_tensor_object(self) != nullptr ? py::reinterpret_borrow<py::object>(self)
-                                                   : to_python(y);
+  const bool is_unchanged = y.dtype() == x.dtype() && y.device() == x.device();
+  if (is_unchanged && as_tensor_object(self) != nullptr) {
+    return py::reinterpret_borrow<py::object>(self);
+  }
+  return to_python(y);
+}
+
+/// Accepts `x.reshape(2, 3)`, `x.reshape((2, 3))` and `x.reshape(shape=(2, 3))`.
+Tensor reshape_method(const Tensor& x, py::handle lengths, const std::optional<Shape>& shape) {
+  const Call call("reshape");
+  const py::list given = read_list({lengths});
+  if (shape.has_value() != given.empty()) throw TypeError("give the shape, and give it once.");
+  if (shape) return reshape(x, *shape);
+  return reshape(x, read<Shape>({given.size() == 1 ? given[0].ptr() : lengths, "shape"}));
 }
 
 void assign(const Parameter& self, py::handle value) {
@@ -56,19 +74,20 @@ void assign(const Parameter& self, py::handle value) {
 }
 
 void backward(const Tensor& self, py::handle cotangent, bool retain_graph) {
-  Tensor seed;
+  Tensor output_cotangent;
   if (!cotangent.is_none()) {
     const Call call("backward");
-    seed = read_like({cotangent, "cotangent"}, self);
+    output_cotangent = read_like({cotangent, "cotangent"}, self);
   }
-  const Unlocked unlocked;
-  const Interruptible interruptible;
-  self.backward(seed, retain_graph);
+  const GilRelease no_gil;
+  const InterruptCheck interrupt_check;
+  self.backward(output_cotangent, retain_graph);
 }
 
 // ---- Pickling ----
 
-py::object reduce(py::handle self) {
+/// `__reduce__`: the function `_unpickle`, and the arguments from which it rebuilds the tensor.
+py::object pickle(py::handle self) {
   const auto x = read<Tensor>({self, "self"});
   const Array host = x.array().to(Device());
   const py::bytes bytes(static_cast<const char*>(host.data()), host.bytes());
@@ -83,17 +102,18 @@ py::object unpickle(py::handle bytes, const Shape& shape, DType dtype, Device de
   if (std::ssize(data) != shape.elements() * item_size(dtype)) {
     throw ValueError("a pickled ", describe(shape, dtype, device), " has ", data.size(), " bytes.");
   }
-  py::object x = leaf(Tensor(Array::from_host(data.data(), shape, dtype, device)), is_parameter);
+  py::object x = tensor_or_parameter(Tensor(Array::from_host(data.data(), shape, dtype, device)),
+                                     is_parameter);
   x.attr("grad") = grad;
   return x;
 }
 
-void add_protocols(py::handle type) {
-  def(type, "__repr__(self) -> str", "", represent);
+void add_special_methods(py::handle type) {
+  def(type, "__repr__(self) -> str", "", tensor_repr);
   def(type, "__format__(self, spec) -> str", "", [](const Tensor& x, const std::string& spec) {
-    if (spec.empty()) return py::str(represent(x));
+    if (spec.empty()) return py::str(tensor_repr(x));
     if (x.size() != 1) throw TypeError("format: '", spec, "' is for one number, not ", x, ".");
-    return py::str(widened_view(x).attr("item")().attr("__format__")(spec));
+    return py::str(view_without_halves(x).attr("item")().attr("__format__")(spec));
   });
   def(type, "__len__(self) -> int", "", length);
   def(type, "__iter__(self) -> Iterator[Tensor]", "", [](const Tensor& x) {
@@ -106,7 +126,7 @@ void add_protocols(py::handle type) {
     throw ValueError("bool: ", x, " is neither true nor false. Reduce it, as with max or min.");
   });
   def(type, "__int__(self) -> int", "",
-      [](const Tensor& x) { return owned(PyNumber_Long(item(x).ptr())); });
+      [](const Tensor& x) { return steal_or_throw(PyNumber_Long(item(x).ptr())); });
   def(type, "__index__(self) -> int", "", [](const Tensor& x) {
     if (x.rank() == 0 && is_integer(x.dtype())) return item(x);
     throw TypeError("only an integer tensor without axes is an index, but this is ", x, ".");
@@ -116,39 +136,36 @@ void add_protocols(py::handle type) {
         "a tensor's elements never change. Make a new one with where or concat, or "
         "give a parameter a whole new value with assign.");
   });
-  def(type, "__reduce__(self)", "", reduce);
+  def(type, "__reduce__(self)", "", pickle);
 }
 
 const Bindings bindings([](py::module_& m) {
   const py::handle type = tensor_class();
-  def(type, "item(self)", "The only element, as a Python float, int or bool.", item);
+  def(type, "item(self)", "The tensor's only element, as a Python float, int or bool.", item);
   def(type, "tolist(self)", "The elements as nested lists of Python numbers.", to_list);
-  def(type, "detach(self)", "The same values, as a constant.",
+  def(type, "detach(self)", "The same values as a constant, through which no gradient flows.",
       [](const Tensor& x) { return x.detach(); });
-  def(type, "to(self, device) -> Tensor", "The tensor on a device. Its gradient is moved back.",
-      converted<Device, to>);
+  def(type, "to(self, device) -> Tensor",
+      "The tensor on `device`, such as 'cpu' or 'cuda'. The move is differentiable.",
+      convert_unless_same<Device, to>);
   def(type, "astype(self, dtype) -> Tensor",
-      "The tensor in a dtype. Between floats, its gradient is converted back.",
-      converted<DType, astype>);
+      "The tensor converted to `dtype`, as by the function `astype`.",
+      convert_unless_same<DType, astype>);
   def(type, "reshape(self, *lengths, shape=None)",
-      "The same elements in a shape, given whole or length by length. One length may be -1.",
-      [](const Tensor& x, py::handle lengths, const std::optional<Shape>& shape) {
-        const Call call("reshape");
-        const py::list given = items_of({lengths});
-        if (shape.has_value() != given.empty())
-          throw TypeError("give the shape, and give it once.");
-        if (shape) return reshape(x, *shape);
-        return reshape(x, read<Shape>({given.size() == 1 ? given[0].ptr() : lengths, "shape"}));
-      });
+      "The same elements in another shape, given as `x.reshape(2, 3)` or `x.reshape((2, 3))`.\n"
+      "One length may be -1, to be inferred.",
+      reshape_method);
   def(type, "assign(self, value)",
-      "Gives a parameter a new value: one of its shape, or a number for every element.\n"
-      "Steps that were recorded earlier keep the value that they saw.",
+      "Gives a parameter a new value: a tensor or an array of its shape, or one number for all\n"
+      "its elements. Ops that were recorded earlier keep the value that they saw.",
       assign);
   def(type, "backward(self, cotangent=None, retain_graph=False)",
-      "Adds to each parameter's grad the derivative of sum(cotangent * self).\n"
-      "A single number needs no cotangent. Saved values are freed, unless retain_graph.",
+      "Adds the gradient of this tensor to the `grad` of each parameter that it depends on.\n\n"
+      "A tensor of more than one element needs a `cotangent`: weights of the tensor's shape,\n"
+      "so that what is differentiated is `sum(cotangent * self)`. The values that the ops\n"
+      "saved are freed on the way, so a second call needs `retain_graph=True` in the first.",
       backward);
-  add_protocols(type);
+  add_special_methods(type);
   def(m, "_unpickle(data, shape, dtype, device, is_parameter, grad)", "", unpickle);
 });
 

@@ -1,5 +1,6 @@
-// Python's Tensor class. It is a plain CPython type, because a pybind11 class would spend more on
-// making each instance and finding each operator than a scalar op takes.
+// Python's Tensor class: its lifetime, operators and attributes. It is a plain CPython type,
+// because with a pybind11 class, making an instance and looking up an operator would take longer
+// than an op on scalars does.
 #include "bindings/tensor_type.h"
 
 #include <structmember.h>
@@ -17,13 +18,15 @@ TensorObject& object_of(py::handle self) { return *reinterpret_cast<TensorObject
 Tensor value_of(py::handle self) { return object_of(self).current(); }
 
 py::object new_object(Tensor value, Parameter parameter) {
-  py::object self = owned(PyObject_GC_New(PyObject, tensor_type));
+  py::object self = steal_or_throw(PyObject_GC_New(PyObject, tensor_type));
   TensorObject& object = object_of(self);
   object.weak_references = nullptr;
-  object.pullbacks = value.requires_grad() ? CallScope::kept().inc_ref().ptr() : nullptr;
+  object.pullbacks =
+      value.requires_grad() ? PullbackCollector::collected().inc_ref().ptr() : nullptr;
   new (&object.value) Tensor(std::move(value));
   new (&object.parameter) Parameter(std::move(parameter));
-  if (object.pullbacks != nullptr) PyObject_GC_Track(self.ptr());  // no other can be in a cycle
+  // Only a tensor that owns pullbacks can be part of a reference cycle.
+  if (object.pullbacks != nullptr) PyObject_GC_Track(self.ptr());
   return self;
 }
 
@@ -43,16 +46,17 @@ void deallocate(PyObject* self) {
   Py_DECREF(tensor_type);
 }
 
+/// The result of `body` as CPython expects it: a new reference, or null with an error set.
 template <class Body>
-PyObject* result_of(const Body& body) {
-  return guarded<PyObject*>(nullptr, [&] { return body().release().ptr(); });
+PyObject* python_result(const Body& body) {
+  return with_python_errors<PyObject*>(nullptr, [&] { return body().release().ptr(); });
 }
 
 // ---- Operators ----
 
-using Binary = Tensor (*)(const Operand&, const Operand&);
+using BinaryOp = Tensor (*)(const Operand&, const Operand&);
 
-Tensor product(const Operand& a, const Operand& b) {
+Tensor matmul_operator(const Operand& a, const Operand& b) {
   if (a.number() || b.number()) throw ValueError("matmul: a number has no axes. Use * instead.");
   return matmul(a.tensor(), b.tensor());
 }
@@ -62,69 +66,72 @@ bool is_operand(PyObject* x) {
          PyTuple_Check(x) || py::hasattr(x, "__array_interface__");
 }
 
-Tensor apply(Binary op, PyObject* left, PyObject* right) {
-  PyObject* const both[] = {left, right};
-  const auto a = read<Operand>({left, "the left operand", both});
-  const auto b = read<Operand>({right, "the right operand", both});
-  const Unlocked unlocked(is_heavy(a) || is_heavy(b));
+Tensor convert_and_apply(BinaryOp op, PyObject* left, PyObject* right) {
+  PyObject* const operands[] = {left, right};
+  const auto a = read<Operand>({left, "the left operand", operands});
+  const auto b = read<Operand>({right, "the right operand", operands});
+  const GilRelease no_gil(is_expensive(a) || is_expensive(b));
   return op(a, b);
 }
 
-PyObject* operate(Binary op, PyObject* left, PyObject* right) {
+PyObject* binary_operator(BinaryOp op, PyObject* left, PyObject* right) {
   if (!is_operand(left) || !is_operand(right)) Py_RETURN_NOTIMPLEMENTED;
-  return result_of([&] { return to_python(apply(op, left, right)); });
+  return python_result([&] { return to_python(convert_and_apply(op, left, right)); });
 }
 
-template <Binary op>
-PyObject* binary(PyObject* left, PyObject* right) {
-  return operate(op, left, right);
+template <BinaryOp op>
+PyObject* binary_slot(PyObject* left, PyObject* right) {
+  return binary_operator(op, left, right);
 }
 
-/// Only a parameter changes. For any other tensor, Python goes on to the plain operator.
-template <Binary op>
-PyObject* in_place(PyObject* self, PyObject* other) {
+/// `-=` and the like assign to a parameter. For any other tensor, NotImplemented makes Python fall
+/// back on the plain operator, which gives a new tensor.
+template <BinaryOp op>
+PyObject* in_place_slot(PyObject* self, PyObject* other) {
   if (!object_of(self).parameter || !is_operand(other)) Py_RETURN_NOTIMPLEMENTED;
-  return result_of([&] {
+  return python_result([&] {
     const NoGrad no_grad;
-    object_of(self).parameter.assign(apply(op, self, other));
+    object_of(self).parameter.assign(convert_and_apply(op, self, other));
     return py::reinterpret_borrow<py::object>(self);
   });
 }
 
+/// Adapts a binary slot to the three arguments of Python's `pow(base, exponent, modulus)`.
 template <PyObject* (*slot)(PyObject*, PyObject*)>
 PyObject* without_modulus(PyObject* base, PyObject* exponent, PyObject* modulus) {
   if (modulus != Py_None) Py_RETURN_NOTIMPLEMENTED;
   return slot(base, exponent);
 }
 
-PyObject* compare(PyObject* left, PyObject* right, int which) {
-  constexpr Binary ops[] = {less, less_equal, equal, not_equal, greater, greater_equal};
-  return operate(ops[which], left, right);
+PyObject* compare(PyObject* left, PyObject* right, int comparison) {
+  // These are in the order of Py_LT, Py_LE, Py_EQ, Py_NE, Py_GT and Py_GE.
+  constexpr BinaryOp ops[] = {less, less_equal, equal, not_equal, greater, greater_equal};
+  return binary_operator(ops[comparison], left, right);
 }
 
 template <Tensor (*op)(const Tensor&)>
-PyObject* unary(PyObject* self) {
-  return result_of([&] {
+PyObject* unary_slot(PyObject* self) {
+  return python_result([&] {
     Tensor x = value_of(self);
     {
-      const Unlocked unlocked(is_heavy(x));
+      const GilRelease no_gil(is_expensive(x));
       x = op(x);
     }
     return to_python(std::move(x));
   });
 }
 
-Tensor same(const Tensor& x) { return x; }
+Tensor identity(const Tensor& x) { return x; }
 
 PyObject* subscript(PyObject* self, PyObject* index) {
-  return result_of([&] { return to_python(index_tensor(value_of(self), index)); });
+  return python_result([&] { return to_python(index_tensor(value_of(self), index)); });
 }
 
 // ---- Attributes ----
 
 template <auto get>
 PyObject* getter(PyObject* self, void*) {
-  return result_of([&] { return py::cast(get(object_of(self))); });
+  return python_result([&] { return py::cast(get(object_of(self))); });
 }
 
 Shape get_shape(const TensorObject& x) { return x.current().shape(); }
@@ -140,36 +147,38 @@ Tensor get_transpose(const TensorObject& object) {
   const Tensor x = object.current();
   Shape axes;
   for (int axis = x.rank(); axis-- > 0;) axes.push_back(axis);
-  const Unlocked unlocked(is_heavy(x));
+  const GilRelease no_gil(is_expensive(x));
   return permute_dims(x, axes);
 }
 
 int set_grad(PyObject* self, PyObject* value, void*) {
-  return guarded(-1, [&] {
-    const bool clears = value == nullptr || value == Py_None;
-    if (clears && !object_of(self).parameter) return 0;
+  return with_python_errors(-1, [&] {
+    const bool is_clearing = value == nullptr || value == Py_None;
+    if (is_clearing && !object_of(self).parameter) return 0;
     const Call call("grad");
     const auto parameter = read<Parameter>({self, "the tensor"});
-    parameter.set_grad(clears ? none : read_like({value, "the gradient"}, parameter));
+    parameter.set_grad(is_clearing ? none : read_like({value, "the gradient"}, parameter));
     return 0;
   });
 }
 
 PyGetSetDef attributes[] = {
-    {"shape", getter<get_shape>, nullptr, "The length of each axis."},
+    {"shape", getter<get_shape>, nullptr, "The length of each axis, as a tuple."},
     {"ndim", getter<get_ndim>, nullptr, "The number of axes."},
     {"size", getter<get_size>, nullptr, "The number of elements."},
-    {"dtype", getter<get_dtype>, nullptr, "The type of the elements."},
-    {"device", getter<get_device>, nullptr, "'cpu', 'cuda' or 'cuda:N'."},
+    {"dtype", getter<get_dtype>, nullptr, "The type of the elements, as a `DType`."},
+    {"device", getter<get_device>, nullptr, "Where the elements are: 'cpu', 'cuda' or 'cuda:N'."},
     {"requires_grad", getter<get_requires_grad>, nullptr,
-     "Whether it is a parameter or was recorded from one."},
+     "Whether the tensor is tracked: a parameter, or a recorded result of tracked inputs."},
     {"is_parameter", getter<get_is_parameter>, nullptr,
-     "Whether it was made with requires_grad=True, and so can be given a new value."},
+     "Whether the tensor was made with `requires_grad=True`, and so can be given a new value."},
     {"grad", getter<get_grad>, set_grad,
-     "What backward has added up for this parameter, or None. Set it to None to clear it."},
-    {"T", getter<get_transpose>, nullptr, "The tensor with its axes in reverse order."},
+     "The gradient that `backward` has added up for this parameter, or None if there is none or\n"
+     "the tensor is not a parameter. Set it to None to clear it."},
+    {"T", getter<get_transpose>, nullptr, "The transpose: a copy with the axes in reverse order."},
     {}};
 
+// This tells CPython that `weak_references` comes straight after the object's header.
 PyMemberDef members[] = {{"__weaklistoffset__", T_PYSSIZET, sizeof(PyObject), READONLY}, {}};
 
 PyObject* refuse_to_construct(PyTypeObject*, PyObject*, PyObject*) {
@@ -194,9 +203,13 @@ py::object to_python(Parameter parameter) {
 
 void add_tensor_type(py::module_& m) {
   char doc[] =
-      "Dense elements on one device, and the recorded step that made them.\n\n"
-      "A tensor never changes, unless it is a parameter: a leaf made with requires_grad=True,\n"
-      "which assign, -= and optimisers give a new value. Make one with pullback.tensor.";
+      "A dense array on one device, whose derivatives can be taken. Make one with `tensor`.\n\n"
+      "A tensor never changes unless it is a parameter: one made with `requires_grad=True`, to\n"
+      "which `assign`, operators such as `-=`, and optimisers give a new value. Parameters, and\n"
+      "the float results computed from them, are called tracked: the ops on them are recorded on\n"
+      "the tape, which `backward` follows in reverse. Any other tensor is a constant.\n\n"
+      "Tensors support `+ - * / ** @ & | ~`, comparisons, `abs`, `len`, iteration, pickling,\n"
+      "DLPack and NumPy's indexing. A tensor of one element converts to `float`, `int` or `bool`.";
   PyType_Slot slots[] = {slot(Py_tp_doc, doc),
                          slot(Py_tp_new, refuse_to_construct),
                          slot(Py_tp_dealloc, deallocate),
@@ -206,28 +219,29 @@ void add_tensor_type(py::module_& m) {
                          slot(Py_tp_hash, PyBaseObject_Type.tp_hash),
                          slot(Py_tp_richcompare, compare),
                          slot(Py_mp_subscript, subscript),
-                         slot(Py_nb_negative, unary<negative>),
-                         slot(Py_nb_positive, unary<same>),
-                         slot(Py_nb_absolute, unary<abs>),
-                         slot(Py_nb_invert, unary<bitwise_invert>),
-                         slot(Py_nb_add, binary<add>),
-                         slot(Py_nb_subtract, binary<subtract>),
-                         slot(Py_nb_multiply, binary<multiply>),
-                         slot(Py_nb_true_divide, binary<divide>),
-                         slot(Py_nb_power, without_modulus<binary<pow>>),
-                         slot(Py_nb_matrix_multiply, binary<product>),
-                         slot(Py_nb_and, binary<bitwise_and>),
-                         slot(Py_nb_or, binary<bitwise_or>),
-                         slot(Py_nb_inplace_add, in_place<add>),
-                         slot(Py_nb_inplace_subtract, in_place<subtract>),
-                         slot(Py_nb_inplace_multiply, in_place<multiply>),
-                         slot(Py_nb_inplace_true_divide, in_place<divide>),
-                         slot(Py_nb_inplace_power, without_modulus<in_place<pow>>),
-                         slot(Py_nb_inplace_matrix_multiply, in_place<product>),
+                         slot(Py_nb_negative, unary_slot<negative>),
+                         slot(Py_nb_positive, unary_slot<identity>),
+                         slot(Py_nb_absolute, unary_slot<abs>),
+                         slot(Py_nb_invert, unary_slot<bitwise_invert>),
+                         slot(Py_nb_add, binary_slot<add>),
+                         slot(Py_nb_subtract, binary_slot<subtract>),
+                         slot(Py_nb_multiply, binary_slot<multiply>),
+                         slot(Py_nb_true_divide, binary_slot<divide>),
+                         slot(Py_nb_power, without_modulus<binary_slot<pow>>),
+                         slot(Py_nb_matrix_multiply, binary_slot<matmul_operator>),
+                         slot(Py_nb_and, binary_slot<bitwise_and>),
+                         slot(Py_nb_or, binary_slot<bitwise_or>),
+                         slot(Py_nb_inplace_add, in_place_slot<add>),
+                         slot(Py_nb_inplace_subtract, in_place_slot<subtract>),
+                         slot(Py_nb_inplace_multiply, in_place_slot<multiply>),
+                         slot(Py_nb_inplace_true_divide, in_place_slot<divide>),
+                         slot(Py_nb_inplace_power, without_modulus<in_place_slot<pow>>),
+                         slot(Py_nb_inplace_matrix_multiply, in_place_slot<matmul_operator>),
                          {}};
   PyType_Spec spec{"pullback.Tensor", sizeof(TensorObject), 0,
                    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC, slots};
-  tensor_type = reinterpret_cast<PyTypeObject*>(owned(PyType_FromSpec(&spec)).release().ptr());
+  tensor_type =
+      reinterpret_cast<PyTypeObject*>(steal_or_throw(PyType_FromSpec(&spec)).release().ptr());
   m.attr("Tensor") = tensor_class();
 }
 

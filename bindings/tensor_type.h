@@ -10,8 +10,8 @@ void add_tensor_type(py::module_& m);
 /// `x[index]`, by NumPy's rules.
 Tensor index_tensor(const Tensor& x, py::handle index);
 
-/// The result, as a parameter if `requires_grad`.
-inline py::object leaf(Tensor value, bool requires_grad) {
+/// A new Python Tensor for `value`, which is a parameter if `requires_grad`.
+inline py::object tensor_or_parameter(Tensor value, bool requires_grad) {
   return requires_grad ? to_python(Parameter(value)) : to_python(std::move(value));
 }
 

@@ -41,13 +41,14 @@ def stub(name: str, parameters: str, result: str, doc: str | None) -> str:
     return f"def {name}({parameters}) -> {result}:\n{textwrap.indent(body, '    ')}\n"
 
 
-def annotated(parameters: str, annotations: list[str]) -> str:
+def annotated(parameters: list[str], annotations: list[str]) -> str:
+    """A parameter list with types. `parameters` are like "x", "*", "*xs" or "stride=(1, 1)"."""
     remaining = iter(annotations)
     parts = []
-    for parameter in filter(None, parameters.split(", ")):
+    for parameter in parameters:
         name, _, default = parameter.partition("=")
         annotation = "" if name == "*" else next(remaining)
-        if name.startswith("*"):
+        if name.startswith("*"):  # C++ takes one list, but Python annotates its items.
             annotation = annotation.removeprefix("Iterable[").removesuffix("]")
         typed = name if name in ("*", "self") else f"{name}: {annotation}"
         parts.append(f"{typed} = {default}" if default else typed)
@@ -55,7 +56,7 @@ def annotated(parameters: str, annotations: list[str]) -> str:
 
 
 def tensor_slots(tensor: type) -> list[str]:
-    """The members that the type's own tables hold."""
+    """Stubs for the attributes and operators that tensor_type.cpp adds without `def`."""
     lines = ["grad: Tensor | None\n", "def __getitem__(self, index: Any) -> Tensor: ...\n"]
     for name, result in ATTRIBUTES.items():
         lines.append("@property\n" + stub(name, "self", result, getattr(tensor, name).__doc__))
@@ -69,7 +70,7 @@ def tensor_slots(tensor: type) -> list[str]:
 
 
 def load_core(package: Path) -> Any:
-    """Imports the module alone, without the package's __init__."""
+    """Imports the compiled module alone, without running the package's __init__."""
     sys.modules["pullback"] = types.ModuleType("pullback")
     sys.modules["pullback"].__path__ = [str(package)]
     return importlib.import_module("pullback._core")
@@ -77,19 +78,19 @@ def load_core(package: Path) -> Any:
 
 def main(package: Path) -> None:
     core = load_core(package)
-    scopes = {
+    stubs_by_class = {
         "": [HEADER],
         "Tensor": tensor_slots(core.Tensor),
         "Random": ["def __init__(self, seed: SupportsIndex = 0) -> None: ...\n"],
     }
-    for owner, name, parameters, annotations, result in core._definitions():
-        doc = getattr(getattr(core, owner, core), name).__doc__
+    for class_name, name, parameters, annotations, result in core._definitions():
+        doc = getattr(getattr(core, class_name, core), name).__doc__
         line = stub(name, annotated(parameters, annotations), result, doc)
-        scopes.setdefault(owner, []).append(line)
-    parts = scopes.pop("")
-    for owner, lines in scopes.items():
-        doc = f'"""{inspect.getdoc(getattr(core, owner)) or owner}"""\n'
-        parts.append(f"class {owner}:\n" + textwrap.indent("\n".join([doc, *lines]), "    "))
+        stubs_by_class.setdefault(class_name, []).append(line)
+    parts = stubs_by_class.pop("")
+    for class_name, lines in stubs_by_class.items():
+        doc = f'"""{inspect.getdoc(getattr(core, class_name)) or class_name}"""\n'
+        parts.append(f"class {class_name}:\n" + textwrap.indent("\n".join([doc, *lines]), "    "))
     public = [name for name in dir(core) if not name.startswith("_")]
     (package / "_core.pyi").write_text("\n".join([*parts, f"__all__ = {public}\n"]))
 

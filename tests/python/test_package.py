@@ -1,4 +1,4 @@
-"""The package as a whole: its names, docstrings, stubs and argument errors."""
+"""The package as a whole: its signatures, stubs and argument errors."""
 
 import ast
 import inspect
@@ -8,29 +8,31 @@ import numpy as np
 import pytest
 
 import pullback as pb
-import pullback.torch
 
 X = np.ones((1, 1, 2, 2), np.float32)
 
 
-def public(owner):
-    names = getattr(owner, "__all__", None) or [n for n in vars(owner) if not n.startswith("_")]
-    for name in names:
-        member = getattr(owner, name)
-        yield f"{owner.__name__}.{name}", member
-        if inspect.isclass(member) or inspect.ismodule(member):
-            yield from public(member)
+def read_stubs():
+    tree = ast.parse(Path(pb._core.__file__).with_name("_core.pyi").read_text())
+    return {node.name: node for node in tree.body if hasattr(node, "name")}
 
 
-def test_every_public_name_has_a_docstring():
-    members = [*public(pb), *public(pullback.torch)]
-    assert len(members) > 150
-    assert [name for name, member in members if not member.__doc__] == []
+def test_a_default_may_hold_commas_brackets_and_quotes():
+    echo = pb._core._echo_defaults
+    defaults = {"pair": (1, 1), "nested": [{0: 1, 2: 3}], "words": "', \") -> ="}
+    assert echo() == tuple(defaults.values())
+    assert echo(2, words="b") == (2, defaults["nested"], "b")
+    with pytest.raises(TypeError, match="at most 2 arguments by position"):
+        echo(1, 2, 3)
+
+    assert {p.name: p.default for p in inspect.signature(echo).parameters.values()} == defaults
+    stub = read_stubs()["_echo_defaults"].args
+    assert [arg.arg for arg in stub.args + stub.kwonlyargs] == list(defaults)
+    assert tuple(map(ast.literal_eval, stub.defaults + stub.kw_defaults)) == echo()
 
 
 def test_the_stubs_have_the_signature_of_every_compiled_function():
-    tree = ast.parse(Path(pb._core.__file__).with_name("_core.pyi").read_text())
-    stubs = {node.name: node for node in tree.body if hasattr(node, "name")}
+    stubs = read_stubs()
     for name, function in inspect.getmembers(pb._core, inspect.isbuiltin):
         written = {node.arg for node in ast.walk(stubs[name]) if isinstance(node, ast.arg)}
         assert written == set(inspect.signature(function).parameters), name

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from . import _numpy as _numpy  # teaches NumPy about Tensor
+from . import _numpy as _numpy  # Importing it adds NumPy's dispatch hooks to Tensor.
 from . import distributed as distributed
 from . import nn as nn
 from . import optim as optim

@@ -1,4 +1,4 @@
-"""The gradient checker."""
+"""`gradcheck` and its report. The checker itself is in C++."""
 
 from __future__ import annotations
 
@@ -15,11 +15,17 @@ from ._foreign import MAX_RANK
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    """The derivative of one output element by one input element.
+    """One derivative that `gradcheck` reports: of one output element by one input element.
 
-    `numeric` is known to within `error`. `left` and `right` are the one-sided slopes: infinite at
-    a jump, and NaN where the function is not defined. Above order 1, cotangents follow the
-    function's own inputs, and the outputs are the gradients of the order below.
+        input, index          The input's position among the arguments, and the element's index.
+        output, output_index  The same for the output.
+        analytic              The derivative according to the backward pass.
+        numeric, error        The derivative according to finite differences, and its uncertainty.
+        left, right           The one-sided slopes: infinite at a jump, NaN where f is undefined.
+        order                 1 for a first derivative, 2 for a second, and so on.
+
+    Above order 1, the outputs are the gradients of the order below. The cotangents of that backward
+    pass (the weights on its outputs) are numbered as inputs, after those of f.
     """
 
     input: int
@@ -36,11 +42,18 @@ class Finding:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """What `gradcheck` found. It is true if the check passed, and prints as the diagnosis.
+    """The result of `gradcheck`. It is true if the check passed, and prints as the diagnosis.
 
-    `failures` and `kinks` have one entry for each input element; in a large input, only for those
-    that the search came to. `culprit` names the recorded step at fault, if one was found.
-    `unchecked` counts the input elements that could not be judged, over all orders.
+        ok           Whether the check passed.
+        failures     A Finding for each input element whose derivative is wrong.
+        kinks        A Finding for each input element at which the one-sided slopes differ.
+        repeatable   Whether f gave the same results when it was run again.
+        culprit      The name of the op at fault, or None if none was identified.
+        evaluations  How many times f was run.
+        message      The diagnosis.
+        unchecked    How many input elements could not be judged, over all orders.
+
+    For a large input, `failures` and `kinks` list only the elements that the search examined.
     """
 
     ok: bool
@@ -60,7 +73,7 @@ class Report:
 
 
 class GradcheckError(AssertionError):
-    """A gradient is wrong. `report` holds the details."""
+    """Raised when `gradcheck` fails. Its attribute `report` is the `Report`."""
 
     __module__ = "pullback"
 
@@ -75,16 +88,17 @@ class GradcheckError(AssertionError):
 def _holds_floats(call: str, value: object, depth: int = 0) -> bool:
     if not isinstance(value, list | tuple):
         return isinstance(value, float | np.floating)
-    if depth == MAX_RANK:  # which also ends a list that holds itself
+    if depth == MAX_RANK:  # This also stops at a list that contains itself.
         raise ValueError(f"{call}: an input is nested too deeply: a tensor has at most 12 axes.")
-    found = [_holds_floats(call, item, depth + 1) for item in value]  # all, to see every depth
+    # Visit every item, even after a float is found, so that each one's depth is checked.
+    found = [_holds_floats(call, item, depth + 1) for item in value]
     return any(found)
 
 
-def as_variable(call: str, value: Any) -> Any:
-    """A tensor or array for what holds data, and None for an option such as an axis or a shape.
+def data_or_none(call: str, value: Any) -> Any:
+    """A tensor or an array if `value` is data, and None if it is an option such as an axis.
 
-    Python floats keep all their digits.
+    Python floats become float64, so that they keep all their digits.
     """
     if _holds_floats(call, value):
         return np.asarray(value)
@@ -92,11 +106,18 @@ def as_variable(call: str, value: Any) -> Any:
     return value if is_array and not isinstance(value, np.generic) else None
 
 
-def with_options(call: str, f: Callable[..., Any], given: Sequence[Any]) -> Callable[..., Any]:
-    """`f`, taking the given value wherever its argument is None."""
+def with_fixed_options(
+    call: str, f: Callable[..., Any], given: Sequence[Any]
+) -> Callable[..., Any]:
+    """Wraps `f` so that each argument that is None is replaced by its counterpart in `given`.
+
+    The compiled code passes only tensors, so this puts back what `data_or_none` took out.
+    """
     if not callable(f):
         raise TypeError(f"{call}: f must be a function, but is of type {type(f).__name__}.")
-    return lambda *xs: f(*(old if x is None else x for x, old in zip(xs, given, strict=True)))
+    return lambda *xs: f(
+        *(original if x is None else x for x, original in zip(xs, given, strict=True))
+    )
 
 
 def gradcheck(
@@ -108,19 +129,23 @@ def gradcheck(
     seed: int = 0,
     raise_exception: bool = True,
 ) -> Report:
-    """Compares the derivatives of `f(*inputs)`, up to `order`, with finite differences.
+    """Compares the derivatives of `f(*inputs)` with finite differences, and returns a `Report`.
 
-    It works in float64 if `f` allows that, and takes its steps and tolerances from `f` itself. At
-    a kink, any value between the one-sided slopes is right, and a point off the kink is checked
-    too. `wrt` lists the positions to check, by default those of all float inputs; integers and
-    other options pass through. With `raise_exception`, a failure raises `GradcheckError`.
+    `inputs` is a list of arguments, or one tensor or array. `f` returns a tensor or a sequence of
+    them. `order` is the highest derivative to check, from 1 to 8. `wrt` lists the positions of the
+    arguments to check, by default all that hold floats; the others reach `f` as they are. `seed`
+    fixes the checker's random choices. With `raise_exception`, a failure raises `GradcheckError`.
+
+    The check runs in float64 if `f` allows it, and chooses step sizes and tolerances from the
+    behaviour of `f`. At a kink, where the slopes to the left and right differ, any value between
+    them passes, and a nearby point is checked too.
     """
     given = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
     positions = wrt if wrt is None or isinstance(wrt, Iterable) else [wrt]
-    function = with_options("gradcheck", f, given)
-    with np.errstate(all="ignore"):  # a trial step may leave the domain of a NumPy op
+    function = with_fixed_options("gradcheck", f, given)
+    with np.errstate(all="ignore"):  # A trial step may leave the domain of a NumPy op.
         ok, failures, kinks, repeatable, culprit, *rest = _core._gradcheck(
-            function, [as_variable("gradcheck", x) for x in given], order, positions, seed
+            function, [data_or_none("gradcheck", x) for x in given], order, positions, seed
         )
     failures, kinks = ([Finding(*fields) for fields in found] for found in (failures, kinks))
     report = Report(ok, failures, kinks, repeatable, culprit or None, *rest)

@@ -1,4 +1,4 @@
-"""The derivatives that take and give Python functions."""
+"""`grad`, `value_and_grad`, `custom_op` and `no_grad`."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from . import _core
-from ._blocks import Block
 from ._core import Tensor
+from ._thread_context import ThreadContext
 
 if TYPE_CHECKING:
     from ._core import TensorLike
@@ -19,46 +19,51 @@ def _check_callable(call: str, name: str, f: object) -> None:
         raise TypeError(f"{call}: {name} must be a function, but is of type {type(f).__name__}.")
 
 
-def _differentiated(
+def _gradient_function(
     call: str, f: Callable[..., Any], argnums: int | Sequence[int]
 ) -> Callable[..., Any]:
     _check_callable(call, "f", f)
     with_value = call == "value_and_grad"
-    several = isinstance(argnums, Sequence)
-    places = [operator.index(i) for i in (argnums if isinstance(argnums, Sequence) else [argnums])]
+    returns_tuple = isinstance(argnums, Sequence)
+    positions = [
+        operator.index(i) for i in (argnums if isinstance(argnums, Sequence) else [argnums])
+    ]
 
     def derivative(*args: Any, **kwargs: Any) -> Any:
-        if len(set(places)) < len(places) or not all(0 <= i < len(args) for i in places):
+        if len(set(positions)) < len(positions) or not all(0 <= i < len(args) for i in positions):
             raise ValueError(
                 f"{call}: argnums must be distinct positions among the {len(args)} arguments, "
                 f"but is {argnums}."
             )
 
-        def of_chosen(*chosen: Tensor) -> Any:
-            fresh = dict(zip(places, chosen, strict=True))
-            return f(*(fresh.get(i, arg) for i, arg in enumerate(args)), **kwargs)
+        def f_of_variables(*variables: Tensor) -> Any:
+            replaced = dict(zip(positions, variables, strict=True))
+            return f(*(replaced.get(i, arg) for i, arg in enumerate(args)), **kwargs)
 
-        y, found = _core._value_and_gradients(of_chosen, [args[i] for i in places], with_value)
-        gradient = found if several else found[0]
+        y, gradients = _core._value_and_gradients(
+            f_of_variables, [args[i] for i in positions], with_value
+        )
+        gradient = gradients if returns_tuple else gradients[0]
         return (y, gradient) if with_value else gradient
 
     return derivative
 
 
 def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:
-    """The gradient of `f`, which gives one number, as a function of the same arguments.
+    """Turns `f`, which returns a tensor of one element, into a function that returns its gradient.
 
-    With a sequence for `argnums` it gives a tuple. The other arguments reach `f` as they are.
-    It nests to any order.
+    The new function takes the same arguments as `f`. `argnums` is the position of the argument to
+    differentiate with respect to, or a sequence of positions, which gives a tuple of gradients. The
+    other arguments reach `f` as they are. `grad(grad(f))` is the second derivative, and so on.
     """
-    return _differentiated("grad", f, argnums)
+    return _gradient_function("grad", f, argnums)
 
 
 def value_and_grad(
     f: Callable[..., Any], argnums: int | Sequence[int] = 0
 ) -> Callable[..., tuple[Tensor, Any]]:
-    """Like `grad`, but the function gives (value, gradient) from one run of `f`."""
-    return _differentiated("value_and_grad", f, argnums)
+    """Like `grad`, but the new function returns `(value, gradient)` from one run of `f`."""
+    return _gradient_function("value_and_grad", f, argnums)
 
 
 class _CustomOp:
@@ -78,11 +83,14 @@ class _CustomOp:
 def custom_op(
     name: str, forward: Callable[..., Any], pullback: Callable[..., Any]
 ) -> Callable[..., Tensor]:
-    """An op that is recorded as one step.
+    """Makes a differentiable op from two functions. `name` is what errors and `tape` call it.
 
-    `forward(*xs)` gets constants and gives a tensor or an array. `pullback(g, *xs)` gives one
-    gradient per x, with None for zero. Written with pullback's ops, it has derivatives of every
-    order; if it reads values, as for NumPy, it gives first derivatives only.
+    `forward(*xs)` computes the result, as a tensor or an array, by any means. `pullback(g, *xs)` is
+    the backward rule. It gets the cotangent `g`, the gradient with respect to the result, and
+    returns the gradient with respect to each x, or None for zero.
+
+    If `pullback` is written with this library's ops, the op has derivatives of every order. If it
+    takes values out of tensors, as for NumPy, only first derivatives are valid.
     """
     if not isinstance(name, str):
         raise TypeError(f"custom_op: name must be a string, but is of type {type(name).__name__}.")
@@ -91,8 +99,8 @@ def custom_op(
     return _CustomOp(name, forward, pullback)
 
 
-class Holder:
-    """Owns a custom op's pullback for the tensors that depend on it: see bindings/pullbacks.h."""
+class PullbackHolder:
+    """Owns a custom op's pullback. bindings/pullback_ownership.h explains why."""
 
     __slots__ = ("__weakref__", "function")
 
@@ -101,7 +109,7 @@ class Holder:
 
 
 def make_pull(run: Any, pullbacks: Any) -> Callable[..., tuple[Tensor, ...]]:
-    """The second result of `vjp`."""
+    """The second result of `vjp`. Its closure keeps the custom ops' `pullbacks` alive."""
 
     def pull(cotangent: TensorLike | None = None) -> tuple[Tensor, ...]:
         return tuple(_core._pull(run, pullbacks, cotangent))
@@ -109,9 +117,12 @@ def make_pull(run: Any, pullbacks: Any) -> Callable[..., tuple[Tensor, ...]]:
     return pull
 
 
-class no_grad(Block):
-    """Turns off this thread's recording: `with no_grad():`, or `@no_grad()` on a function, a
-    generator or a coroutine."""
+class no_grad(ThreadContext):
+    """Stops this thread from recording ops, so that their results are constants.
+
+    Use it as `with no_grad():`, or as the decorator `@no_grad()`. On a generator or a coroutine,
+    the decorator applies only while that function is running.
+    """
 
     def __new__(cls, f: Callable[..., Any] | None = None) -> Any:
         self = super().__new__(cls)

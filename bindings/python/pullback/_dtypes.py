@@ -11,7 +11,11 @@ import numpy as np
 
 
 class DType:
-    """An element type. It equals NumPy's dtype of the same name, and that name."""
+    """The type of a tensor's elements, such as `pullback.float32`.
+
+    It has a `name` and an `itemsize` in bytes, and compares equal to its name and to NumPy's dtype
+    of that name. A `dtype` argument accepts any of the three.
+    """
 
     def __init__(self, name: str, itemsize: int) -> None:
         self.name = name
@@ -19,7 +23,9 @@ class DType:
 
     @functools.cached_property
     def dtype(self) -> np.dtype[Any]:
-        """NumPy's dtype. NumPy looks here too, so this object serves wherever it takes one."""
+        """The matching NumPy dtype, through which NumPy accepts a `DType` as one of its own. For
+        bfloat16 it needs the package ml_dtypes.
+        """
         if self.name != "bfloat16":
             return np.dtype(self.name)
         try:

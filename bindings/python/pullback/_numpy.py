@@ -1,4 +1,8 @@
-"""What NumPy's functions do with a tensor: they record, refuse or warn."""
+"""Handles NumPy's functions when they are called on a tensor, so that no gradient is lost unseen.
+
+Operators and simple reductions run as our own ops. On a tracked tensor, other ufuncs raise an
+error, and other functions give a warning.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +28,7 @@ _OPERATORS = {"power": _core.pow} | {
 }
 
 
+# The NumPy functions that are replaced by our own differentiable ops.
 _REDUCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     np.sum: _core.sum,
     np.mean: _core.mean,
@@ -34,25 +39,25 @@ _REDUCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     np.amin: _core.min,
 }
 # These give floats, but take only a shape and a dtype from their first argument.
-_SHAPED_LIKE: set[object] = {np.empty_like, np.zeros_like, np.ones_like}
+_READS_NO_VALUES: set[object] = {np.empty_like, np.zeros_like, np.ones_like}
 
 
 def would_lose_gradient(x: Any) -> bool:
     return isinstance(x, _core.Tensor) and x.requires_grad and _core.is_recording()
 
 
-def _members(values: Iterable[Any]) -> list[Any]:
+def _flatten(values: Iterable[Any]) -> list[Any]:
     """The values, with the items of any list or tuple in its place."""
     return [item for x in values for item in (x if isinstance(x, list | tuple) else [x])]
 
 
 def _holds_floats(result: Any) -> bool:
-    """None counts, since a function that gives it may have written to an array."""
+    """Whether a result has floats. None counts, since its function may have written to an array."""
     return any(
         x is None
         or isinstance(x, float | complex)
         or (isinstance(x, np.ndarray | np.generic) and x.dtype.kind not in "biuSU")
-        for x in _members([result])
+        for x in _flatten([result])
     )
 
 
@@ -67,41 +72,56 @@ def _warn(function: str, stacklevel: int) -> None:
 def array_function(
     _: Any, function: Any, types: Iterable[type], args: tuple[Any, ...], options: dict[str, Any]
 ) -> Any:
-    """The plain reductions are recorded. Other functions read the values, and warn of that."""
+    """`Tensor.__array_function__`, which NumPy calls for functions other than ufuncs."""
     if not all(issubclass(kind, _core.Tensor | np.ndarray) for kind in types):
         return NotImplemented
-    given = _members([*args, *options.values()])
+    arguments = _flatten([*args, *options.values()])
     if function in _REDUCTIONS and args and isinstance(args[0], _core.Tensor):
         renamed = {"correction" if k == "ddof" else k: v for k, v in options.items()}
         renamed = {name: value for name, value in renamed.items() if value is not None}
         if len(args) <= 2 and renamed.keys() <= {"axis", "keepdims", "correction"}:
             return _REDUCTIONS[function](*args, **renamed)
-        args = (args[0].numpy(), *args[1:])  # or NumPy would call the tensor's own method
+        args = (args[0].numpy(), *args[1:])  # Otherwise NumPy would call the tensor's method.
+    # ndarray's own hook runs NumPy's implementation without dispatching back to this one.
     result = np.empty(0).__array_function__(function, [np.ndarray], args, options)
-    is_tracked = any(map(would_lose_gradient, given))
-    if is_tracked and function not in _SHAPED_LIKE and _holds_floats(result):
+    is_tracked = any(map(would_lose_gradient, arguments))
+    if is_tracked and function not in _READS_NO_VALUES and _holds_floats(result):
         _warn(f"{function.__module__}.{function.__name__}", stacklevel=2)
     return result
 
 
-_last_array = threading.local()
+# NumPy does not call `array_function` if the tensors are inside a list, and SciPy never does. Those
+# reads arrive at `__array__` or `__float__`, which report tracked tensors to the functions below.
+# They look at the call stack, because a program's own `np.asarray(x)` or `float(x)` is deliberate.
+
+_last_array_read = threading.local()
 
 
-def note_read(as_array: bool) -> None:
-    """A tracked tensor is read by its `__array__`, or else by its `__float__`.
+def on_array_read() -> None:
+    caller = sys._getframe().f_back
+    _last_array_read.instruction = _instruction(caller)
+    _warn_if_read_by_library(caller, function=None)
 
-    NumPy does not tell a tensor of a call whose argument is a list of tensors, and SciPy never
-    does. A program's own `np.asarray(x)` or `float(x)` is deliberate, and so is a test's.
+
+def on_float_read() -> None:
+    """`numpy.array` has no frame, but it calls `__array__` and then `__float__` on each scalar."""
+    caller = sys._getframe().f_back
+    if vars(_last_array_read).pop("instruction", None) == _instruction(caller):
+        _warn_if_read_by_library(caller, function="numpy.array")
+
+
+def _instruction(frame: FrameType | None) -> object:
+    """Identifies the bytecode instruction that the frame is running."""
+    return frame and (frame.f_code, frame.f_lasti)
+
+
+def _warn_if_read_by_library(frame: FrameType | None, function: str | None) -> None:
+    """Walks out from `frame` to the user's code, and warns of the last library function passed.
+
+    `function` is the one to name if no frame is a library's. There is no warning under
+    `array_function`, which gives its own, or under numpy.testing, which needs no gradient.
     """
-    frame: FrameType | None = sys._getframe().f_back
-    instruction = frame and (frame.f_code, frame.f_lasti)
-    function, stacklevel = None, 2
-    if as_array:
-        _last_array.instruction = instruction
-    elif vars(_last_array).pop("instruction", None) == instruction:
-        function = "numpy.array"  # which reads each scalar of a list in both ways
-    else:
-        return
+    stacklevel = 3  # that of `frame`, counted from this function
     while frame is not None and frame.f_code is not array_function.__code__:
         module = frame.f_globals.get("__name__", "")
         if module.startswith("numpy.testing"):
@@ -116,9 +136,10 @@ def note_read(as_array: bool) -> None:
 
 
 def array_ufunc(_: Any, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-    """Operators are recorded. Other ufuncs read the values, unless that would cut the tape."""
+    """`Tensor.__array_ufunc__`, which NumPy calls for ufuncs such as `np.add` and `np.exp`."""
     if method == "__call__" and not options and ufunc.__name__ in _OPERATORS:
         return _OPERATORS[ufunc.__name__](*inputs)
+    # A ufunc from doubles to bools, such as isnan, has no gradient to lose.
     gives_bools = "d->?" in ufunc.types or "dd->?" in ufunc.types
     if not gives_bools and any(map(would_lose_gradient, inputs)):
         raise TypeError(
@@ -128,10 +149,12 @@ def array_ufunc(_: Any, ufunc: np.ufunc, method: str, *inputs: Any, **options: A
     if any(isinstance(x, _core.Tensor) for x in options.get("out", ())):
         raise TypeError(f"numpy.{ufunc.__name__} cannot write to a tensor. Use its result.")
 
-    def plain(x: Any) -> Any:
+    def as_numpy(x: Any) -> Any:
         return x.numpy() if isinstance(x, _core.Tensor) else x
 
-    return getattr(ufunc, method)(*map(plain, inputs), **{k: plain(v) for k, v in options.items()})
+    return getattr(ufunc, method)(
+        *map(as_numpy, inputs), **{k: as_numpy(v) for k, v in options.items()}
+    )
 
 
 setattr(_core.Tensor, "__array_ufunc__", array_ufunc)  # noqa: B010

@@ -1,4 +1,4 @@
-"""Watching the tape: `tape` and `detect_nan`."""
+"""Tools for inspecting what is recorded: `tape` and `detect_nan`."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import _core
-from ._blocks import Block
-from ._checking import as_variable, with_options
+from ._checking import data_or_none, with_fixed_options
 from ._core import Tensor
 from ._dtypes import DType
+from ._thread_context import ThreadContext
 
 if TYPE_CHECKING:
     from types import FrameType
@@ -22,10 +22,17 @@ if TYPE_CHECKING:
 
 
 class Step(NamedTuple):
-    """One step of a `Tape`. Values, cotangents and gradients are kept only by `tape(f, *xs)`.
+    """One step of a `Tape`, as a named tuple.
 
-    `inputs` holds positions on the tape, with None for a constant. `gradients` are what the
-    step's pullback sent to them, and `cotangent` is the sum of what later steps sent to it.
+        op            The op's name, or 'input' or 'parameter'.
+        name          The name given with `named`, if any.
+        shape, dtype  Those of the step's result.
+        inputs        Each input's position on the tape, or None for a constant.
+        value         The result.
+        cotangent     The gradient with respect to the result, summed over all its uses.
+        gradients     What the step passed back to each input.
+
+    Only `tape(f, *xs)` fills in the last three.
     """
 
     op: str
@@ -39,7 +46,11 @@ class Step(NamedTuple):
 
 
 class Tape:
-    """Recorded steps, oldest first, as `tape` gives them. A long tape's views are summaries."""
+    """A sequence of `Step`, oldest first. Make one with `tape`.
+
+    It prints as a table, and shows as an interactive page in a notebook. Every view of a long tape
+    is a summary.
+    """
 
     def __init__(self, handle: object) -> None:
         self._handle = handle
@@ -60,15 +71,15 @@ class Tape:
         return _core._tape_table(self._handle)
 
     def to_dot(self) -> str:
-        """The graph in Graphviz's language."""
+        """The graph of steps, in Graphviz's DOT language."""
         return _core._tape_dot(self._handle)
 
     def to_html(self) -> str:
-        """One page that steps through the tape, and needs no other file and no network."""
+        """An HTML page that steps through the tape. It needs no other file and no network."""
         return _core._tape_html(self._handle)
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
-        """Writes the page of `to_html`."""
+        """Writes the page from `to_html` to `path`."""
         page = self.to_html()
         with open(path, "w", encoding="utf-8") as file:
             file.write(page)
@@ -92,23 +103,25 @@ def _parameter_names(f: Callable[..., Any]) -> list[str]:
 
 
 def tape(y: Tensor | Callable[..., Tensor], *xs: Any, cotangent: TensorLike | None = None) -> Tape:
-    """`tape(y)` gives the steps behind a tensor. Looking changes no `grad` and frees nothing.
+    """Returns recorded ops as a `Tape` to inspect. It changes no `grad` and frees nothing.
 
-    `tape(f, *xs)` runs `f` forward and backward, and keeps every value and cotangent. The first
-    cotangent is ones, unless one is given.
+    `tape(y)` lists the steps that led to the tensor `y`. `tape(f, *xs)` runs `f(*xs)` forward and
+    backward, and also keeps each step's value and gradient. That backward pass starts from
+    `cotangent`, the weights on the elements of the result, which are ones by default.
     """
     if not callable(y):
         if xs or cotangent is not None:
             raise TypeError("tape: only a function takes arguments. Use tape(y) or tape(f, *xs).")
         return Tape(_core._tape(y))
-    variables = [as_variable("tape", x) for x in xs]
-    if all(x is None for x in variables):  # as in tape(f, 3), where 3 can only mean 3.0
+    variables = [data_or_none("tape", x) for x in xs]
+    if all(x is None for x in variables):  # In tape(f, 3), the 3 can only mean 3.0.
         variables = [float(x) if type(x) is int else None for x in xs]
-    function = with_options("tape", y, xs)
+    function = with_fixed_options("tape", y, xs)
     return Tape(_core._tape_of_run(function, variables, _parameter_names(y), cotangent))
 
 
-def _users_line() -> str:
+def _describe_calling_line() -> str:
+    """The file, number and text of the innermost running line that is outside this package."""
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] == __package__:
         frame = frame.f_back
@@ -120,15 +133,16 @@ def _users_line() -> str:
     return place.encode(errors="backslashreplace").decode()
 
 
-class detect_nan(Block):
-    """Raises FloatingPointError at the op that first makes a NaN or inf, forward or backward.
+class detect_nan(ThreadContext):
+    """Raises FloatingPointError at the first op that makes a NaN or an infinity.
 
-    The error names the op, its inputs' shapes and the line that recorded it. It watches this
-    thread only, and is slow, as it reads every result. It also works as a decorator.
+    Use it as `with detect_nan():`, or as the decorator `@detect_nan()`. It watches both forward and
+    backward passes, on this thread only, and is slow because it reads every result. The error names
+    the op, its inputs' shapes and the line that called it.
     """
 
     def __enter__(self) -> None:
-        _core._enter_detect_nan(_users_line)
+        _core._enter_detect_nan(_describe_calling_line)
 
     def __exit__(self, *exception: object) -> None:
         _core._exit_detect_nan()

@@ -1,7 +1,8 @@
-"""Data-parallel training over MPI: each rank holds the whole model and a share of each batch.
+"""Data-parallel training over MPI, in which each process trains on a part of each batch.
 
-All ranks must make the same calls in the same order, with parameters of the same shapes and dtypes.
-If they do not, or one has left, every rank gets an error and none waits.
+The processes are called ranks, and each holds the whole model. All must make the same calls in the
+same order, with parameters of the same shapes and dtypes. If they do not, or if one has exited,
+every rank gets an error instead of waiting for ever.
 """
 
 from __future__ import annotations
@@ -21,24 +22,24 @@ __all__ = ["average_gradients", "broadcast_parameters", "rank", "size"]
 
 
 def rank() -> int:
-    """This process's number, from 0."""
+    """This process's number, from 0 to `size() - 1`."""
     return _world().rank
 
 
 def size() -> int:
-    """How many processes mpirun started; 1 without a launcher."""
+    """The number of processes that mpirun started, or 1 if there is no such launcher."""
     return _world().size
 
 
 def broadcast_parameters(params: Iterable[Tensor]) -> None:
-    """Gives every rank the values that rank 0 has, bit for bit."""
+    """Sets the parameters `params` on every rank to the values that rank 0 has, bit for bit."""
     _core._broadcast_parameters(params, _world())
 
 
 def average_gradients(params: Iterable[Tensor]) -> None:
-    """Replaces each gradient by its mean over the ranks.
+    """Replaces the `grad` of each parameter in `params` by its mean over the ranks.
 
-    One that is None counts as zeros, and stays None only if no rank has it.
+    A `grad` of None counts as zeros, and stays None only if it is None on every rank.
     """
     _core._average_gradients(params, _world())
 
@@ -49,7 +50,7 @@ class _Group(NamedTuple):
     all_reduce: Any
 
 
-_keys: list[int] = []
+_finalize_hook_keys: list[int] = []
 
 
 @cache
@@ -63,20 +64,21 @@ def _world() -> _Group:
         raise RuntimeError("pullback.distributed needs mpi4py. Install it with pip.") from error
 
     _core._check_world_size(MPI.COMM_WORLD.size)
-    ours = MPI.COMM_WORLD.Dup()  # a copy, so that our messages never meet the program's own
+    # With a communicator of our own, our messages cannot be mistaken for the program's.
+    communicator = MPI.COMM_WORLD.Dup()
 
     def all_reduce(data: memoryview, dtype: str) -> None:
-        ours.Allreduce(MPI.IN_PLACE, np.frombuffer(data, dtype))
+        communicator.Allreduce(MPI.IN_PLACE, np.frombuffer(data, dtype))
 
-    group = _Group(ours.rank, ours.size, all_reduce)
+    group = _Group(communicator.rank, communicator.size, all_reduce)
 
     def leave(*_: object) -> None:
         if not _core._leave(group):
             _abort(f"rank {group.rank} has ended while others are still training.")
 
     # MPI_Finalize begins by deleting this attribute, and so calls `leave`.
-    _keys.append(MPI.Comm.Create_keyval(delete_fn=leave))
-    MPI.COMM_SELF.Set_attr(_keys[-1], None)
+    _finalize_hook_keys.append(MPI.Comm.Create_keyval(delete_fn=leave))
+    MPI.COMM_SELF.Set_attr(_finalize_hook_keys[-1], None)
     return group
 
 
@@ -88,11 +90,14 @@ def _abort(reason: str) -> None:
 
 @atexit.register
 def _at_exit() -> None:
-    """mpi4py ends MPI after Python has stopped, and there a failed rank would wait for the rest."""
+    """Ends this rank's part early, or aborts the job if the rank has failed.
+
+    mpi4py finalises MPI only after Python has stopped, and a failed rank would hang there.
+    """
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi is None or not mpi.Is_initialized() or mpi.Is_finalized() or mpi.COMM_WORLD.size == 1:
         return
     if hasattr(sys, "last_value"):  # Python sets it when it prints an uncaught exception
         _abort(f"rank {mpi.COMM_WORLD.rank} has failed.")
-    for key in _keys:
+    for key in _finalize_hook_keys:
         mpi.COMM_SELF.Delete_attr(key)

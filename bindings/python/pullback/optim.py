@@ -1,4 +1,4 @@
-"""Optimisers, with PyTorch's update rules. Half parameters keep float32 state."""
+"""Optimisers, with PyTorch's update rules. For 16-bit parameters, their state is float32."""
 
 from __future__ import annotations
 
@@ -15,7 +15,11 @@ __all__ = ["SGD", "Adam", "Optimizer"]
 
 
 class Optimizer:
-    """What the optimisers share. `lr` may be changed between steps."""
+    """The base class of `SGD` and `Adam`, which is not for direct use.
+
+    `params` lists the parameters to update, as from `module.parameters()`. The attribute `lr` is
+    the learning rate, and may be changed between steps.
+    """
 
     def __init__(
         self, make: Callable[..., Any], params: Iterable[Tensor], lr: float, *options: Any
@@ -26,24 +30,28 @@ class Optimizer:
                 "Pass module.parameters(), or [parameter]."
             )
         self.lr = lr
+        # The compiled optimiser cannot be pickled, so keep the function and arguments that make it.
         self._recipe: tuple[Any, ...] = (make, list(params), lr, *options)
         self._compiled = make(*self._recipe[1:])
 
     def step(self) -> None:
-        """Updates each parameter that has a gradient."""
+        """Updates each parameter whose `grad` is not None."""
         self._compiled.step(self.lr)
 
     def zero_grad(self) -> None:
-        """Sets each parameter's grad to None."""
+        """Sets each parameter's `grad` to None."""
         self._compiled.zero_grad()
 
     def state_dict(self) -> dict[str, Tensor]:
-        """Tensors by name: "lr", and for parameter i "i.step" and its running averages."""
+        """The optimiser's state, as a dict of tensors for `save`.
+
+        It has 'lr' and, for parameter number i, 'i.step' and running averages such as 'i.exp_avg'.
+        """
         state: dict[str, Tensor] = self._compiled.state_dict(self.lr)
         return state
 
     def load_state_dict(self, d: Mapping[str, TensorLike]) -> None:
-        """Goes on from a `state_dict`. Nothing changes unless all of it fits."""
+        """Restores the state `d` from `state_dict()`. Nothing changes unless all of it fits."""
         self.lr = self._compiled.load_state_dict(d)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -56,7 +64,11 @@ class Optimizer:
 
 
 class SGD(Optimizer):
-    """Gradient descent: v = momentum * v + g + weight_decay * w, then w -= lr * v."""
+    """Stochastic gradient descent with momentum. For a parameter w with gradient g, a step is:
+
+    v = momentum * v + g + weight_decay * w
+    w = w - lr * v
+    """
 
     def __init__(
         self, params: Iterable[Tensor], lr: float, momentum: float = 0, weight_decay: float = 0
@@ -65,7 +77,12 @@ class SGD(Optimizer):
 
 
 class Adam(Optimizer):
-    """Adam, with weight decay added to the gradient."""
+    """The Adam optimiser.
+
+    `betas` are the decay rates of the running averages of the gradient and of its square, and `eps`
+    is added to the root of the latter. `weight_decay` times the parameter is added to the gradient,
+    as in PyTorch's Adam and unlike AdamW.
+    """
 
     def __init__(
         self,

@@ -1,6 +1,7 @@
-"""The geometric ops, and any other pullback function, as differentiable PyTorch functions.
+"""The geometric ops as differentiable PyTorch functions, and `wrap` for any other function.
 
-Memory crosses through DLPack, so nothing here is compiled against PyTorch.
+Import it with `import pullback.torch`. Tensors are shared through DLPack, so nothing is compiled
+against PyTorch.
 """
 
 from __future__ import annotations
@@ -38,13 +39,14 @@ __all__ = [
 
 
 class _Run(NamedTuple):
-    """One run on pullback's side: the torch inputs as it saw them, and its results."""
+    """One computation in pullback: its inputs, borrowed from PyTorch, and its results."""
 
     xs: Sequence[Tensor]
     ys: Sequence[Tensor]
-    addresses: Sequence[int]  # of the inputs' memory at the time
+    addresses: Sequence[int]  # where the inputs' memory was during the run
 
 
+# Borrows the torch tensors that it is given, and runs a pullback computation on them.
 _Runner = Callable[[Sequence[torch.Tensor]], _Run]
 
 
@@ -54,33 +56,36 @@ def _borrow(x: torch.Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def _crossing(inputs: Sequence[torch.Tensor], record: bool) -> Iterator[bool]:
-    """Orders pullback's work, on the default stream, between that before and after it on the
-    current one. It gives whether those two streams differ."""
+def _pullback_context(inputs: Sequence[torch.Tensor], record: bool) -> Iterator[bool]:
+    """Sets pullback's recording mode, and orders its GPU work with PyTorch's.
+
+    pullback uses CUDA's default stream. If PyTorch's current stream is another one, each is made to
+    wait for the other, and the context yields True.
+    """
     with contextlib.ExitStack() as stack:
         _core._enter_recording(record)
         stack.callback(_core._exit_recording)
-        aside = False
+        on_other_stream = False
         for device in {x.device for x in inputs if x.is_cuda}:
             stack.enter_context(torch.cuda.device(device))
             current, default = torch.cuda.current_stream(), torch.cuda.default_stream()
             if current != default:
-                aside = True
+                on_other_stream = True
                 default.wait_stream(current)
                 # pullback reuses a buffer only once the current stream has copied it.
                 stack.callback(default.wait_stream, current)
                 stack.callback(current.wait_stream, default)
-        yield aside
+        yield on_other_stream
 
 
-def _results(ys: Sequence[Tensor], inputs: Sequence[torch.Tensor], copy: bool) -> list[Any]:
-    """PyTorch may write to a result, so none shares its memory with an input or another result."""
-    taken = {x.data_ptr() for x in inputs}
+def _to_torch(ys: Sequence[Tensor], inputs: Sequence[torch.Tensor], copy: bool) -> list[Any]:
+    """Converts results. PyTorch may write to one, so none may alias an input or another result."""
+    used_addresses = {x.data_ptr() for x in inputs}
     outputs = []
     for y in ys:
         output = torch.from_dlpack(y)
-        outputs.append(output.clone() if copy or output.data_ptr() in taken else output)
-        taken.add(output.data_ptr())
+        outputs.append(output.clone() if copy or output.data_ptr() in used_addresses else output)
+        used_addresses.add(output.data_ptr())
     return outputs
 
 
@@ -88,53 +93,54 @@ def _addresses(inputs: Sequence[torch.Tensor]) -> list[int]:
     return [x.data_ptr() for x in inputs]
 
 
-def _still_valid(run: _Run | None, runner: _Runner, inputs: Sequence[torch.Tensor]) -> _Run:
-    """`run`, or a new one if that is lost or reads memory that the inputs have given up.
+def _reuse_or_rerun(run: _Run | None, runner: _Runner, inputs: Sequence[torch.Tensor]) -> _Run:
+    """Returns `run`, or repeats it if it is lost or its inputs have moved to other memory.
 
-    Checkpointing keeps the saved tensors and nothing else, and sharded training frees a
-    parameter's storage after forward and fills a new one before backward.
+    Activation checkpointing keeps the saved tensors and nothing else, which loses the run. Sharded
+    training frees a parameter's storage after forward, and fills a new one before backward.
     """
     if run is not None and run.addresses == _addresses(inputs):
         return run
-    with _crossing(inputs, record=True):
+    with _pullback_context(inputs, record=True):
         return runner(inputs)
 
 
 class _Step(torch.autograd.Function):
-    """A run as one of PyTorch's steps. Its backward is another, which gives every order."""
+    """A run as a node of PyTorch's graph. Its backward is another _Step, which gives any order."""
 
     @staticmethod
     def forward(ctx: Any, runner: _Runner, record: bool, *inputs: torch.Tensor) -> Any:
-        with _crossing(inputs, record) as aside:
+        with _pullback_context(inputs, record) as on_other_stream:
             run = runner(inputs)
-            outputs = _results(run.ys, inputs, copy=aside)
+            outputs = _to_torch(run.ys, inputs, copy=on_other_stream)
         pairs = zip(outputs, run.ys, strict=True)
         ctx.mark_non_differentiable(*(output for output, y in pairs if not y.requires_grad))
         ctx.set_materialize_grads(False)
         if record:
-            # The run rides on a saved tensor, so that PyTorch frees it when it frees those.
-            carrier = torch.empty(0)
-            carrier.pullback_run = run
-            ctx.save_for_backward(carrier, *inputs, *outputs)
+            # Attach the run to a saved tensor, so that PyTorch frees it along with those.
+            run_holder = torch.empty(0)
+            run_holder.pullback_run = run
+            ctx.save_for_backward(run_holder, *inputs, *outputs)
             ctx.runner, ctx.count = runner, len(inputs)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor | None) -> Any:
-        carrier, *saved = ctx.saved_tensors  # raises if one was written to since forward
+        run_holder, *saved = ctx.saved_tensors  # It raises if one has changed since forward.
         inputs, runner = saved[: ctx.count], ctx.runner
+        # The first two arguments of forward, runner and record, have no gradient.
         wanted = [i for i in range(ctx.count) if ctx.needs_input_grad[2 + i]]
-        given = {i: g for i, g in enumerate(cotangents) if g is not None}
-        first_run = _still_valid(getattr(carrier, "pullback_run", None), runner, inputs)
+        given_cotangents = {i: g for i, g in enumerate(cotangents) if g is not None}
+        first_run = _reuse_or_rerun(getattr(run_holder, "pullback_run", None), runner, inputs)
 
         def pull(tensors: Sequence[torch.Tensor]) -> _Run:
-            run = _still_valid(first_run, runner, tensors[: len(inputs)])
+            run = _reuse_or_rerun(first_run, runner, tensors[: len(inputs)])
             gs = [_borrow(g) for g in tensors[len(inputs) :]]
-            ys, xs = [run.ys[i] for i in given], [run.xs[i] for i in wanted]
+            ys, xs = [run.ys[i] for i in given_cotangents], [run.xs[i] for i in wanted]
             gradients = _core.gradients(ys, xs, gs, _core.is_recording())
             return _Run([*run.xs, *gs], gradients, _addresses(tensors))
 
-        found = dict(zip(wanted, _apply(pull, [*inputs, *given.values()]), strict=True))
+        found = dict(zip(wanted, _apply(pull, [*inputs, *given_cotangents.values()]), strict=True))
         return None, None, *(found.get(i) for i in range(ctx.count))
 
 
@@ -143,38 +149,40 @@ def _apply(runner: _Runner, inputs: Sequence[torch.Tensor]) -> Any:
     return _Step.apply(runner, record, *inputs)
 
 
-def _mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    """`value`, with each instance of `kind` changed, also inside lists, tuples and dicts."""
+def _map_nested(value: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
+    """`value`, with each instance of `kind` converted, also inside lists, tuples and dicts."""
     if isinstance(value, kind):
-        return change(value)
+        return convert(value)
     if type(value) in (list, tuple):
-        return type(value)(_mapped(item, kind, change) for item in value)
+        return type(value)(_map_nested(item, kind, convert) for item in value)
     if type(value) is dict:
-        return {key: _mapped(item, kind, change) for key, item in value.items()}
+        return {key: _map_nested(item, kind, convert) for key, item in value.items()}
     return value
 
 
-class _Place(NamedTuple):
-    """Where a tensor stood among arguments or results."""
+class _Placeholder(NamedTuple):
+    """Stands for a tensor that `_extract` took out of nested arguments or results."""
 
     number: int
 
 
-def _separate(value: Any, kind: type) -> tuple[Any, list[Any]]:
+def _extract(value: Any, kind: type) -> tuple[Any, list[Any]]:
+    """Returns `value` with placeholders for its instances of `kind`, and a list of those."""
     found: list[Any] = []
 
-    def take(x: Any) -> _Place:
+    def take(x: Any) -> _Placeholder:
         found.append(x)
-        return _Place(len(found) - 1)
+        return _Placeholder(len(found) - 1)
 
-    return _mapped(value, kind, take), found
-
-
-def _join(form: Any, tensors: Sequence[Any]) -> Any:
-    return _mapped(form, _Place, lambda place: tensors[place.number])
+    return _map_nested(value, kind, take), found
 
 
-def _widened(x: torch.Tensor) -> torch.Tensor:
+def _fill_in(template: Any, tensors: Sequence[Any]) -> Any:
+    """The inverse of `_extract`."""
+    return _map_nested(template, _Placeholder, lambda placeholder: tensors[placeholder.number])
+
+
+def _widen_under_autocast(x: torch.Tensor) -> torch.Tensor:
     if x.dtype not in (torch.float16, torch.bfloat16):
         return x
     try:
@@ -185,10 +193,11 @@ def _widened(x: torch.Tensor) -> torch.Tensor:
 
 
 def wrap(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """A pullback function as a function of torch tensors, differentiable to any order.
+    """Turns `fn`, a function of pullback tensors, into a function of torch tensors.
 
-    Tensors may be anywhere among the arguments and results, also inside lists, tuples and dicts.
-    Dense ones are not copied. Under autocast, half inputs are widened to float32 first.
+    PyTorch can differentiate it to any order. Tensors may be anywhere among the arguments and
+    results, also inside lists, tuples and dicts. Contiguous ones are not copied. Under autocast,
+    16-bit inputs are converted to float32 first.
     """
     name = getattr(fn, "__name__", "wrap")
     if not callable(fn):
@@ -196,54 +205,59 @@ def wrap(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(fn)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        form, inputs = _separate((args, kwargs), torch.Tensor)
-        form = _mapped(form, torch.dtype, lambda dtype: str(dtype).removeprefix("torch."))
-        form = _mapped(form, torch.device, str)
-        result_form = None
+        template, inputs = _extract((args, kwargs), torch.Tensor)
+        template = _map_nested(
+            template, torch.dtype, lambda dtype: str(dtype).removeprefix("torch.")
+        )
+        template = _map_nested(template, torch.device, str)
+        result_template = None
 
         def runner(tensors: Sequence[torch.Tensor]) -> _Run:
-            nonlocal result_form
+            nonlocal result_template
             xs = [_borrow(x) for x in tensors]
-            positional, keywords = _join(form, xs)
-            result_form, ys = _separate(fn(*positional, **keywords), Tensor)
+            positional, keywords = _fill_in(template, xs)
+            result_template, ys = _extract(fn(*positional, **keywords), Tensor)
             if not ys:
                 raise TypeError(f"{name}: a wrapped function must give pullback tensors.")
             return _Run(xs, ys, _addresses(tensors))
 
-        outputs = _apply(runner, [_widened(x) for x in inputs])
-        return _join(result_form, outputs)
+        outputs = _apply(runner, [_widen_under_autocast(x) for x in inputs])
+        return _fill_in(result_template, outputs)
 
     return wrapped
 
 
-def _op(fn: Callable[..., Any]) -> Callable[..., Any]:
+def _wrap_op(fn: Callable[..., Any]) -> Callable[..., Any]:
     wrapped = wrap(fn)
-    wrapped.__module__ = __name__  # where pickle finds it
+    wrapped.__module__ = __name__  # This is where pickle will look for it.
     return wrapped
 
 
-affine_grid = _op(_core.affine_grid)
-correlation_cost = _op(_core.correlation_cost)
-flex_convolution = _op(_core.flex_convolution)
-flex_convolution_transpose = _op(_core.flex_convolution_transpose)
-flex_pooling = _op(_core.flex_pooling)
-grid_sample = _op(_core.grid_sample)
-interpolate = _op(_core.interpolate)
-knn = _op(_core.knn)
-local_response_norm = _op(_core.local_response_norm)
-lrn = _op(_core.lrn)
-lrn_grad = _op(_core.lrn_grad)
-pixel_grid = _op(_core.pixel_grid)
-resampler = _op(_core.resampler)
-resampler_grad = _op(_core.resampler_grad)
-spatial_correlation_sample = _op(_core.spatial_correlation_sample)
-splat = _op(_core.splat)
+affine_grid = _wrap_op(_core.affine_grid)
+correlation_cost = _wrap_op(_core.correlation_cost)
+flex_convolution = _wrap_op(_core.flex_convolution)
+flex_convolution_transpose = _wrap_op(_core.flex_convolution_transpose)
+flex_pooling = _wrap_op(_core.flex_pooling)
+grid_sample = _wrap_op(_core.grid_sample)
+interpolate = _wrap_op(_core.interpolate)
+knn = _wrap_op(_core.knn)
+local_response_norm = _wrap_op(_core.local_response_norm)
+lrn = _wrap_op(_core.lrn)
+lrn_grad = _wrap_op(_core.lrn_grad)
+pixel_grid = _wrap_op(_core.pixel_grid)
+resampler = _wrap_op(_core.resampler)
+resampler_grad = _wrap_op(_core.resampler_grad)
+spatial_correlation_sample = _wrap_op(_core.spatial_correlation_sample)
+splat = _wrap_op(_core.splat)
 
 _Pair = int | tuple[int, int]
 
 
 class SpatialCorrelationSampler(torch.nn.Module):
-    """`spatial_correlation_sample` as a module, with the constructor of the PyTorch extension's."""
+    """`spatial_correlation_sample` as a `torch.nn.Module`, with that function's options.
+
+    It can replace the class of this name in the package spatial-correlation-sampler.
+    """
 
     def __init__(
         self,
@@ -261,6 +275,6 @@ class SpatialCorrelationSampler(torch.nn.Module):
         self.offset = offset
 
     def forward(self, input1: torch.Tensor, input2: torch.Tensor) -> torch.Tensor:
-        """From two [N, C, H, W] to [N, Ph, Pw, H', W']."""
+        """Maps two images `[N, C, H, W]` to their cost volume `[N, Ph, Pw, H', W']`."""
         window = (self.kernel_size, self.patch_size, self.stride, self.padding, self.dilation)
         return spatial_correlation_sample(input1, input2, *window, self.dilation_patch, self.offset)
