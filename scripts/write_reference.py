@@ -115,7 +115,9 @@ def sections() -> list[Section]:
 
 def docstring_of(value: Any) -> str:
     """The object's own docstring. `inspect.getdoc` would fall back on an inherited one."""
-    return inspect.cleandoc(value.__doc__ or "")
+    docstring: str = value.__doc__ or ""
+    # A compiled function's docstring has no margin, so all its indentation is meant.
+    return docstring if inspect.isbuiltin(value) else inspect.cleandoc(docstring)
 
 
 def undocumented() -> list[str]:

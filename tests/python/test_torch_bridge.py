@@ -166,7 +166,9 @@ def test_a_side_stream_and_the_default_one_wait_for_each_other(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: stream("side"))
     monkeypatch.setattr(torch.cuda, "default_stream", lambda: stream("default"))
-    with pbt._crossing([SimpleNamespace(is_cuda=True, device="cuda")], record=False) as aside:
+    with pbt._pullback_context(
+        [SimpleNamespace(is_cuda=True, device="cuda")], record=False
+    ) as aside:
         order.append("work")
     assert aside and order == ["default<side", "work", "side<default", "default<side"]
 

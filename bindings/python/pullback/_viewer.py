@@ -25,7 +25,7 @@ class Step(NamedTuple):
     """One step of a `Tape`, as a named tuple.
 
         op            The op's name, or 'input' or 'parameter'.
-        name          The name given with `named`, if any.
+        name          The name given with named(), if any.
         shape, dtype  Those of the step's result.
         inputs        Each input's position on the tape, or None for a constant.
         value         The result.

@@ -64,7 +64,9 @@ class Optimizer:
 
 
 class SGD(Optimizer):
-    """Stochastic gradient descent with momentum. For a parameter w with gradient g, a step is:
+    """Stochastic gradient descent with momentum.
+
+    For a parameter w with gradient g, and a velocity v that starts at 0, a step is:
 
     v = momentum * v + g + weight_decay * w
     w = w - lr * v
