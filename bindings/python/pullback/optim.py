@@ -68,8 +68,8 @@ class SGD(Optimizer):
 
     For a parameter w with gradient g, and a velocity v that starts at 0, a step is:
 
-    v = momentum * v + g + weight_decay * w
-    w = w - lr * v
+        v = momentum * v + g + weight_decay * w
+        w = w - lr * v
     """
 
     def __init__(
