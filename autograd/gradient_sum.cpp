@@ -7,6 +7,7 @@
 namespace pullback {
 namespace {
 
+/// A recorded cast. The engine lies below ops/, so it cannot call `astype` or `add` from there.
 Tensor in_dtype(Tensor x, DType dtype) {
   if (x.dtype() == dtype) return x;
   return record(
@@ -36,10 +37,12 @@ void GradientSum::add(const Tensor& gradient) {
 void GradientSum::add(Selection::Piece piece, const Node& node) {
   piece_elements_ += piece.cotangent.size();
   pieces_.push_back(std::move(piece));
-  // By now the pieces pay for filling a whole array, and keeping more would only take memory.
+  // Once the pieces are as large as the whole array, filling that at most doubles the work, and
+  // waiting longer would only hold memory.
   if (piece_elements_ >= node.shape.elements()) scatter_pieces();
 }
 
+/// Adds the waiting pieces to the total, with one scatter for each group that can share one.
 void GradientSum::scatter_pieces() {
   for (auto first = pieces_.begin(); first != pieces_.end();) {
     const Selection& leader = *first->selection;

@@ -1,8 +1,8 @@
 // Steps that read only some elements of their input, such as slices and gathers.
 //
 // The gradient of such a step is zeros but for those elements. Were each to fill a whole array, a
-// loop over the rows of a matrix would take quadratic time. So the sweep collects their cotangents,
-// and has many scattered into one array.
+// loop over the rows of a matrix would take quadratic time. So the sweep collects the gradients of
+// their small results, and scatters many of them into one array. This affects only speed.
 #pragma once
 
 #include "pullback/tape.h"
@@ -24,7 +24,7 @@ struct Selection {
   virtual Tensor scatter(std::span<const Piece> pieces) const = 0;
 };
 
-/// The pullback by which the sweep knows such a step.
+/// The pullback of such a step. The sweep recognises the step by this type.
 struct SelectionPullback {
   Gradients operator()(const Tensor& g, const Tensor& /*y*/, Needed) const {
     const Selection::Piece piece{selection, g};
@@ -41,7 +41,7 @@ Tensor record_selection(std::string_view name, Array out, const Tensor& x, const
   if (detail::is_tracked(name, out, {x})) {
     pullback = SelectionPullback{std::make_shared<Kind>(selection)};
   }
-  return detail::finish_step(name, std::move(out), {x}, std::move(pullback), false);
+  return detail::finish_step(name, std::move(out), {x}, std::move(pullback), /*keep_output=*/false);
 }
 
 }  // namespace pullback

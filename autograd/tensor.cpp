@@ -32,7 +32,8 @@ Tensor new_leaf(const Array& value) {
   return Tensor(value, std::move(leaf));
 }
 
-Array fitted(const Tensor& given, const Tensor& current) {
+/// The values of `given`, in the dtype and on the device of the parameter's `current` value.
+Array converted_like(const Tensor& given, const Tensor& current) {
   if (given.shape() != current.shape()) {
     throw ValueError("the parameter is ", current, ", so it cannot take ", given, ".");
   }
@@ -67,7 +68,7 @@ Tensor Parameter::grad() const {
 void Parameter::set_grad(const Tensor& gradient) const {
   const Call call("grad");
   const Tensor current = value();
-  Array next = gradient ? fitted(gradient, current) : Array();
+  Array next = gradient ? converted_like(gradient, current) : Array();
   const std::lock_guard lock(Node::mutex);
   std::swap(current.node()->grad, next);
 }
@@ -75,7 +76,7 @@ void Parameter::set_grad(const Tensor& gradient) const {
 void Parameter::assign(const Tensor& value) const {
   const Call call("assign");
   const Tensor current = this->value();
-  Tensor next(fitted(value, current), current.node());
+  Tensor next(converted_like(value, current), current.node());
   const std::lock_guard lock(Node::mutex);
   std::swap(slot_->value, next);
 }

@@ -1,4 +1,8 @@
-// The tape: ops record steps, and a sweep pulls a cotangent back through them.
+// The tape: the record of the ops that made a value, from which its derivatives are computed.
+//
+// An op that depends on a tracked tensor records a step, which is a `Node`. The node holds the op's
+// pullback: the function from the gradient of the op's output, called its cotangent, to the
+// gradients of its inputs. A sweep runs the pullbacks from the last step to the first.
 #pragma once
 
 #include <functional>
@@ -22,7 +26,7 @@ using Needed = std::span<const char>;
 /// From the cotangent `g` of a step's output `y` to the gradients of its inputs.
 using Pullback = std::function<Gradients(const Tensor& g, const Tensor& y, Needed needed)>;
 
-/// A recorded step, or a parameter's leaf.
+/// A recorded step, or a leaf: the node of a parameter, which has no inputs.
 struct Node {
   Node(std::string_view name, const Array& value);
   Node(const Node&) = delete;
@@ -37,12 +41,12 @@ struct Node {
   bool is_leaf = false;
   std::vector<std::shared_ptr<Node>> inputs;  // null for a constant
 
-  /// Guards the rest, in all nodes, and the value of every parameter. There is just one, so that
-  /// `fork` can wait for it. Nothing is computed or freed under it.
+  /// Guards the members below, in all nodes, and the value of every parameter. There is just one
+  /// mutex, so that `fork` can wait for it. Nothing is computed or freed while it is held.
   static std::mutex mutex;
   Pullback pullback;  // empty in a leaf, and once `backward` has freed it
   Array output;       // kept only for a pullback that takes `y`
-  Array grad;         // of a leaf
+  Array grad;         // what `backward` has added up, in a leaf
 };
 
 /// Whether this thread records steps.
@@ -66,8 +70,9 @@ struct NoGrad : Recording {
   NoGrad() : Recording(false) {}
 };
 
-/// Sees this thread's steps while it lives; the newest observer is told first. It may throw to stop
-/// the work. No observer sees the ops that an observer runs.
+/// While it lives, it is told of each op and each pullback that this thread runs, as the viewer and
+/// `detect_nan` are. The newest observer is told first. It may throw to stop the work.
+/// No observer sees the ops that an observer runs.
 class Observer {
  public:
   Observer();
@@ -75,25 +80,29 @@ class Observer {
   Observer(const Observer&) = delete;
   Observer& operator=(const Observer&) = delete;
 
-  /// After every op, also one inside a pullback. `output.node()` is null if it was not recorded.
+  /// An op has run, perhaps inside a pullback. `output.node()` is null if it was not recorded.
   virtual void computed(std::string_view /*name*/, Tensors /*inputs*/, const Tensor& /*output*/) {}
   /// A sweep has summed the cotangent of `node`, which may be a leaf or one of its targets.
   virtual void arrived(const Node& /*node*/, const Tensor& /*cotangent*/) {}
   /// The node's pullback has run. Gradients that nobody needs are `none`.
   virtual void pulled(const Node& /*node*/, const Tensor& /*cotangent*/, Tensors /*gradients*/) {}
-  /// An observer that has no use for `pulled` says so, which spares a whole array for each slice.
+  /// Whether `pulled` must be called for slices too. False spares building an array of the
+  /// input's size for each of them.
   virtual bool wants_gradients() const { return true; }
 };
 
 namespace detail {
+/// Whether the result `out` needs a node: recording is on, it is a float, and an input is tracked.
 bool is_tracked(std::string_view name, const Array& out, Tensors inputs);
+/// Wraps `out` in a tensor, with a new node unless `pullback` is empty.
 Tensor finish_step(std::string_view name, Array out, Tensors inputs, Pullback pullback,
                    bool keep_output);
 }  // namespace detail
 
-/// Makes `out` the result of the op `name`. `pullback` is `(g, needed) -> Gradients`, or
-/// `(g, y, needed)` if it needs the result. Written with ops, it gives derivatives of every order.
-/// An input may be `none`.
+/// Makes `out` the result of the op `name`, and records the step if any input is tracked. An input
+/// may be `none`. `pullback` is `(g, needed) -> Gradients`, or `(g, y, needed)` if it needs the
+/// result `y`, which it cannot capture without owning itself. A pullback that is written with ops
+/// gives derivatives of every order.
 template <class Rule>
 Tensor record(std::string_view name, Array out, Tensors inputs, Rule pullback) {
   constexpr bool takes_output = std::is_invocable_v<Rule, Tensor, Tensor, Needed>;
@@ -112,13 +121,14 @@ Tensor record(std::string_view name, Array out, Tensors inputs, Rule pullback) {
 
 /// The result of an op that has no derivative.
 inline Tensor constant(std::string_view name, Array out, Tensors inputs) {
-  return detail::finish_step(name, std::move(out), inputs, nullptr, false);
+  return detail::finish_step(name, std::move(out), inputs, nullptr, /*keep_output=*/false);
 }
 
 /// The float tensor `x` under a fresh node, recorded even if `x` is a constant or recording is off.
 Tensor watch(const Tensor& x, std::string_view name = "input");
 
-/// The nodes that the tensors reach, in the order of recording, without those before `oldest`.
+/// The nodes that the tensors depend on, in the order of recording. Those with a sequence number
+/// below `oldest` are left out.
 std::vector<std::shared_ptr<Node>> steps_behind(Tensors ys, int64_t oldest = 0);
 
 /// The derivatives of the sum of `cotangents[i] * ys[i]` by each x, with zeros for one that is
@@ -129,12 +139,13 @@ inline Gradients gradients(const Tensor& y, Tensors xs, const Tensor& cotangent 
   return gradients(Tensors{y}, xs, Tensors{cotangent}, create_graph);
 }
 
-/// Notes that float values are leaving the tape for plain memory. A pullback that does so gives
-/// first derivatives only, and differentiating its result is an error.
+/// Notes that floats are being read out of a tensor, where the tape cannot follow them. A pullback
+/// that does so gives first derivatives only, and differentiating its result is an error. `item`,
+/// `values` and `to_vector` call this. Code that reads through `array().data()` must do so itself.
 void note_host_read(DType dtype);
 
-/// Lives while an op computes its result. Nothing is recorded, and values that are read do not
-/// count as leaving the tape, since the op's own pullback stands for them.
+/// Lives while a custom op computes its result. Nothing is recorded, and `note_host_read` has no
+/// effect, since the op's own pullback accounts for the values that it reads.
 class ComputingResult : NoGrad {
  public:
   ComputingResult();

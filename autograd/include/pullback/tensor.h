@@ -11,8 +11,9 @@ namespace pullback {
 
 struct Node;
 
-/// An array, and the recorded step that made it if it depends on anything tracked. It never
-/// changes, and is cheap to copy.
+/// An array of values and, if the tensor is tracked, the recorded step that made it. A tensor is
+/// tracked if it depends on a parameter, or on an argument of a transform such as `grad`. Any other
+/// is a constant. A tensor never changes, and is cheap to copy.
 class Tensor {
  public:
   /// No tensor, which as a gradient means zero.

@@ -1,8 +1,8 @@
-// Derivatives of functions. They nest to any order.
+// Derivatives of functions. They nest to any order, as in `grad(grad(f))`.
 //
-// Each gives the function's arguments fresh nodes, records it even under NoGrad, and stops its
-// sweep at those nodes. A result is itself recorded only if recording is on and it depends on a
-// tracked value from outside.
+// Each records the function's call, even under NoGrad, and changes no parameter's `grad`. Its
+// results are tracked only if recording is on and they depend on a tensor that was tracked outside
+// the call, such as a parameter.
 #pragma once
 
 #include "pullback/tape.h"
@@ -24,6 +24,7 @@ class FunctionOf {
   }
 
  private:
+  /// Finds how many tensors `f` takes, by trying one more at each level of recursion.
   template <class F, size_t... I>
   static std::function<Result(Tensors)> adapt(F f, std::index_sequence<I...> = {}) {
     if constexpr (sizeof...(I) == 0 && std::is_invocable_v<F, Tensors>) {
@@ -50,12 +51,14 @@ struct Vjp {
   /// From a cotangent of the value (`none` for a single number) to one gradient per argument.
   std::function<Gradients(const Tensor& cotangent)> pull;
 };
+/// Reverse mode: the value of `f(xs)`, and the function that gives vector-Jacobian products there.
 Vjp vjp(const Function& f, Tensors xs);
 
 struct Jvp {
   Tensor value, tangent;
 };
-/// Forward mode, as the pullback of the pullback.
+/// Forward mode: the value of `f(xs)`, and the Jacobian-vector product, which is the rate at which
+/// that value changes as each x moves along its tangent.
 Jvp jvp(const Function& f, Tensors xs, Tensors tangents);
 
 struct ValueAndGrad {
@@ -64,6 +67,7 @@ struct ValueAndGrad {
 };
 /// For an `f` that gives one number: its value, and its gradient by each argument in `argnums`.
 FunctionOf<ValueAndGrad> value_and_grad(Function f, std::vector<int> argnums = {0});
+/// The same without the value, for one argument.
 Function grad(Function f, int argnum = 0);
 
 /// Every derivative of `f(x)`, with the result's axes and then those of `x`.
