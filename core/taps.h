@@ -1,9 +1,10 @@
-// From a sampling coordinate to the pixels that it reads and their weights, for host and device.
+// From a sampling coordinate to its taps, which are the pixels that it reads, and their weights.
+// The CPU and the GPU share this code.
 //
-// Every filter and boundary rule comes out in one form: per axis, `Taps` neighbouring pixels that
-// start inside the image. Taps that fell outside are dropped or folded in here, so the kernels have
-// no bounds to test. `V` is float, double or a vector of either, which is why nothing branches on
-// it.
+// Every filter and boundary rule gives the same form: along each axis, `Taps` neighbouring pixels
+// that start inside the image. A tap that falls outside is dropped here, or its weight is moved to
+// the pixel that stands in for it, so the kernels have no bounds to test. `V` is float, double or a
+// vector of either, so the code selects with `?:` and never branches on a V.
 #pragma once
 
 #include "core/elements.h"
@@ -23,7 +24,9 @@ void with_tap_count(Filter filter, Body&& body) {
   body(std::integral_constant<int, 4>{});
 }
 
-/// Derivative number `order` of the cubic convolution kernel (a = -0.75) for tap t, at fraction f.
+/// The weight of tap t, from 0 to 3, in Keys' cubic convolution with a = -0.75, as in PyTorch. It
+/// is a polynomial in the fraction f by which the point lies past tap 1, differentiated `order`
+/// times.
 template <class T, class V>
 PULLBACK_INLINE V cubic_weight(int t, int order, V f) {
   const T c3 = t == 0 ? T(-0.75) : t == 1 ? T(1.25) : t == 2 ? T(-1.25) : T(0.75);
@@ -37,10 +40,11 @@ PULLBACK_INLINE V cubic_weight(int t, int order, V f) {
 
 template <class V, int Taps>
 struct AxisTaps {
-  /// A whole number in [0, max(size - Taps, 0)]. On an axis shorter than `Taps` the taps past its
-  /// end have weight 0 (or NaN), and must not be read.
+  /// The first tap: a whole number in [0, max(size - Taps, 0)]. On an axis shorter than `Taps` the
+  /// taps past its end have weight 0 (or NaN), and must not be read.
   V start;
-  /// The weights at the requested order, and at the next. All are NaN for a NaN coordinate.
+  /// The weights at the requested order, and their derivatives by the coordinate. All are NaN for a
+  /// NaN coordinate.
   V weight[Taps], slope[Taps];
 };
 
@@ -60,7 +64,7 @@ struct ScalarRounding {
   }
 };
 
-/// One axis of a Sampling, with elements of type T.
+/// Finds taps along one axis of a Sampling, whose elements have the type T.
 template <class T, class Rounding = ScalarRounding>
 class AxisRule {
  public:
@@ -83,13 +87,14 @@ class AxisRule {
       constexpr T margin = Taps == 4 ? 1 : 0;
       const V x = in_pixels_ ? coordinate : (coordinate + 1) * scale_ + low_;
       if (order_ == 0 && Rounding::all_between(x, zero + margin, zero + (last_ - margin))) {
-        return plain<Taps>(x);
+        return interior_taps<Taps>(x);
       }
     }
     V x = to_pixels(coordinate);
-    // 0, or NaN where no pixel is meant. From here on x is finite.
-    const V poison = outside_ == OutOfBounds::reflection ? x - x : (x == x ? zero : x);
-    x = poison == 0 ? x : zero;
+    // A NaN coordinate, or an infinite one under reflection, names no pixel. It is replaced by 0
+    // here, and its weights are made NaN at the end.
+    const V zero_or_nan = outside_ == OutOfBounds::reflection ? x - x : (x == x ? zero : x);
+    x = zero_or_nan == 0 ? x : zero;
 
     V rate = zero + scale_;  // pixels per unit of the coordinate
     AxisTaps<V, Taps> result;
@@ -98,6 +103,7 @@ class AxisRule {
     } else {
       if (outside_ == OutOfBounds::reflection) {
         x = nearest_period(x);
+        // In a mirror image, the position falls as the coordinate rises.
         rate = (x >= low_ && x < low_ + span_) || x < low_ - span_ ? rate : -rate;
         x = mirror(x);
       }
@@ -116,8 +122,8 @@ class AxisRule {
       }
     }
     for (int t = 0; t < Taps; ++t) {
-      result.weight[t] += poison;
-      result.slope[t] += poison;
+      result.weight[t] += zero_or_nan;
+      result.slope[t] += zero_or_nan;
     }
     return result;
   }
@@ -133,7 +139,8 @@ class AxisRule {
   template <class V>
   PULLBACK_INLINE V to_pixels(V coordinate) const {
     if (in_pixels_) return coordinate;
-    const V x = (clamp(coordinate, T(-1e28), T(1e28)) + 1) * scale_ + low_;
+    constexpr T far_outside = 1e28;  // times any image's size, this is still a finite float32
+    const V x = (clamp(coordinate, -far_outside, far_outside) + 1) * scale_ + low_;
     return coordinate - coordinate == 0 ? x : coordinate;
   }
 
@@ -151,8 +158,9 @@ class AxisRule {
     return x > low_ + span_ ? 2 * (low_ + span_) - x : x;
   }
 
+  /// For a position x, in pixels, whose taps are all inside the image.
   template <int Taps, class V>
-  PULLBACK_INLINE AxisTaps<V, Taps> plain(V x) const {
+  PULLBACK_INLINE AxisTaps<V, Taps> interior_taps(V x) const {
     const V left = Rounding::down(x), fraction = x - left;
     if constexpr (Taps == 2) {
       return {left, {1 - fraction, fraction}, {V{} - scale_, V{} + scale_}};
@@ -179,25 +187,26 @@ class AxisRule {
     result.start = clamp(left, 0, last_ > 0 ? last_ - 1 : 0);
     for (int t = 0; t < 2; ++t) {
       const V pixel = result.start + T(t);
-      const auto pick = [&](V if_left, V if_right) {
+      const auto by_tap = [&](V if_left, V if_right) {
         if (t > last_) return zero;
         return pixel == left ? if_left : pixel == left + 1 ? if_right : zero;
       };
-      const V first = pick(-rate, rate);
-      result.weight[t] = order_ == 0 ? pick(1 - fraction, fraction) : order_ == 1 ? first : zero;
+      const V first = by_tap(-rate, rate);
+      result.weight[t] = order_ == 0 ? by_tap(1 - fraction, fraction) : order_ == 1 ? first : zero;
       result.slope[t] = order_ == 0 ? first : zero;
     }
     return result;
   }
 
-  /// The boundary rule applies to each tap, not to the coordinate.
+  /// Here the boundary rule applies to each tap, not to the coordinate. A tap that it drops is
+  /// given the pixel -1, and taps that it moves to one pixel add up their weights.
   template <class V>
   PULLBACK_INLINE AxisTaps<V, 4> cubic(V x, V rate) const {
     const V zero{};
     x = outside_ == OutOfBounds::reflection ? nearest_period(x) : clamp(x, -3, last_ + 3);
     const V left = Rounding::down(x), fraction = x - left;
-    V chain = zero + 1;
-    for (int i = 0; i < order_; ++i) chain *= rate;
+    V chain_factor = zero + 1;
+    for (int i = 0; i < order_; ++i) chain_factor *= rate;
 
     V pixels[4], lowest = zero + last_;
     for (int t = 0; t < 4; ++t) {
@@ -210,8 +219,8 @@ class AxisRule {
 
     AxisTaps<V, 4> result{clamp(lowest, 0, last_ > 3 ? last_ - 3 : 0), {}, {}};
     for (int t = 0; t < 4; ++t) {
-      const V weight = chain * cubic_weight<T>(t, order_, fraction);
-      const V slope = chain * rate * cubic_weight<T>(t, order_ + 1, fraction);
+      const V weight = chain_factor * cubic_weight<T>(t, order_, fraction);
+      const V slope = chain_factor * rate * cubic_weight<T>(t, order_ + 1, fraction);
       for (int slot = 0; slot < 4; ++slot) {
         const auto lands_here = pixels[t] == result.start + T(slot);
         result.weight[slot] += lands_here ? weight : zero;
@@ -224,8 +233,9 @@ class AxisRule {
   OutOfBounds outside_;
   int order_;
   bool in_pixels_;
-  T last_, low_, span_;  // the last pixel; the mirrors of a reflection are at low and low + span
-  T scale_;
+  T last_;        // the index of the last pixel
+  T low_, span_;  // the image's ends, where a reflection has its mirrors, are low and low + span
+  T scale_;       // pixels per unit of the coordinate
 };
 
 }  // namespace pullback::kernel

@@ -6,20 +6,30 @@
 namespace pullback::kernel {
 
 enum class Filter { nearest, linear, cubic };
-enum class OutOfBounds { zeros, interior, border, reflection };
-/// `pixels` is resampler's convention; the others are grid_sample's, -1 to 1 across the centres of
-/// the corner pixels or across their outer edges.
-enum class CoordinateSystem { pixels, centres, edges };
 
-/// The image is [batch, channels, pixels], values are [batch, channels, points] (with
-/// `channels_last`, the last two axes of both are swapped) and the warp is [batch, points, rank].
-/// `size` and `order` list x first. Weights are differentiated `order` times by each coordinate.
+/// What a point gives where its taps, the pixels that it reads, lie outside the image.
+enum class OutOfBounds {
+  zeros,       // those taps are 0
+  interior,    // the whole point is 0
+  border,      // the nearest pixel stands in
+  reflection,  // the image is mirrored at its ends
+};
+
+enum class CoordinateSystem {
+  pixels,   // pixel i is at i, as in resampler
+  centres,  // -1 and 1 are the centres of the corner pixels, as with align_corners
+  edges,    // -1 and 1 are their outer edges
+};
+
+/// The image is [batch, channels, pixels], and the sampled values are [batch, channels, points].
+/// With `channels_last`, the last two axes of both are swapped. The warp, which holds the points'
+/// coordinates, is [batch, points, rank]. Coordinates, `size` and `order` all list x first.
 struct Sampling {
   DType dtype;
   int rank;  // 2 or 3
   int64_t batch, channels, points;
   int64_t size[3];  // below 2^23 in float32 and 2^31 in float64; 1 past the rank
-  int order[3];
+  int order[3];     // how often the weights are differentiated by each coordinate; 0 for the op
   bool channels_last;
   Filter filter;
   OutOfBounds outside;
@@ -34,9 +44,11 @@ struct Sample {
   void* values;
 };
 
-/// The derivatives of the sum of values * Sample(image, warp), in one pass; either may be null.
-/// `image_grad` is the splat, to which weights of 0 or NaN add nothing. `warp_grad` raises the
-/// order of each axis in turn, treats weights as Sample does, and is the only one to read `image`.
+/// The derivatives of the sum of values * Sample(image, warp), in one pass. Either may be null.
+///
+/// `image_grad` is the splat: each value is added to its taps, times their weights, unless those
+/// are 0 or NaN. `warp_grad` raises the order of each axis in turn, and treats weights as Sample
+/// does. Only `warp_grad` reads `image`.
 struct SampleAdjoint {
   Sampling sampling;
   const void *image, *warp, *values;

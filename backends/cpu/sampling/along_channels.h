@@ -1,4 +1,5 @@
-// Sampling with vectors along the channels, which lie side by side. Values are [point, channel].
+// Sampling with vectors along the channels, which lie side by side. Each tap is then a plain vector
+// load, scaled by one weight. A chunk's values are [point, channel].
 #pragma once
 
 #include "backends/cpu/sampling/chunk_taps.h"
@@ -8,18 +9,17 @@ namespace pullback::cpu {
 template <class T>
 class AlongChannels {
  public:
-  using Plan = SamplingPlan<T>;
-
-  /// Images hold pixel p in slot p % slots. See Ring.
-  AlongChannels(const Plan& plan, int64_t channels, int64_t slots)
-      : plan_(plan), channels_(channels), slots_(slots), blank_(2 * channels) {
-    std::fill_n<T*>(blank_, 2 * channels, T{});
+  /// The image holds pixel p in slot p % slots. `slots` is the size of a `RingBuffer`, or else the
+  /// number of pixels.
+  AlongChannels(const ChunkTaps<T>& taps, int64_t channels, int64_t slots)
+      : taps_(taps), channels_(channels), slots_(slots), dummy_pixels_(2 * channels) {
+    std::fill_n<T*>(dummy_pixels_, 2 * channels, T{});
   }
 
   void sample(const T* image, Rows<T> values) const {
-    each_tap_group([&]<int Taps>(int first, std::integral_constant<int, Taps>) {
-      const Group<Taps> group(*this, first);
-      const int64_t channels = channels_, count = plan_.count;
+    for_each_tap_group([&]<int Taps>(int first, std::integral_constant<int, Taps>) {
+      const TapGroup<Taps> group(*this, first);
+      const int64_t channels = channels_, count = taps_.points;
       for (int64_t i = 0; i < count; ++i) {
         const T* pixels[Taps];
         T weights[Taps];
@@ -28,9 +28,9 @@ class AlongChannels {
           pixels[t] = weights[t] != 0 ? image + group.offset(t, i) : group.zeros;
         }
         T* out = values[i];
-        const T* soon = image + group.soon(i);
+        const T* upcoming = image + group.prefetch_offset(i);
         each_vector<T>(channels, [&](int64_t c, auto width) {
-          __builtin_prefetch(soon + c);
+          __builtin_prefetch(upcoming + c);
           Vec<T> sum = first == 0 ? Vec<T>{} : load(out + c, width);
           for (int t = 0; t < Taps; ++t) sum += weights[t] * load(pixels[t] + c, width);
           store(out + c, sum, width);
@@ -41,52 +41,57 @@ class AlongChannels {
 
   /// The dot product of each tap's pixel with the point's values, as [tap, point].
   void dots(const T* image, Rows<const T> values, T* dots) const {
-    each_tap_group([&]<int Taps>(int first, std::integral_constant<int, Taps>) {
-      const Group<Taps> group(*this, first);
-      const int64_t channels = channels_, count = plan_.count;
+    for_each_tap_group([&]<int Taps>(int first, std::integral_constant<int, Taps>) {
+      const TapGroup<Taps> group(*this, first);
+      const int64_t channels = channels_, count = taps_.points;
+      // A vector's worth of points is summed across lanes at once, which is cheaper than one by
+      // one.
       for (int64_t block = 0; block < count; block += lanes<T>) {
         Vec<T> products[Taps][lanes<T>];
         for (int j = 0; j < lanes<T>; ++j) {
           const int64_t i = std::min(block + j, count - 1);
           Vec<T> sums[Taps] = {};
-          const T* soon = image + group.soon(i);
+          const T* upcoming = image + group.prefetch_offset(i);
           each_vector<T>(channels, [&](int64_t c, auto width) {
-            __builtin_prefetch(soon + c);
-            const Vec<T> given = load(values[i] + c, width);
+            __builtin_prefetch(upcoming + c);
+            const Vec<T> value = load(values[i] + c, width);
             for (int t = 0; t < Taps; ++t)
-              sums[t] += given * load(image + group.offset(t, i) + c, width);
+              sums[t] += value * load(image + group.offset(t, i) + c, width);
           });
           for (int t = 0; t < Taps; ++t) products[t][j] = sums[t];
         }
         for (int t = 0; t < Taps; ++t)
-          store(dots + (first + t) * Plan::pitch + block, sums_of<T>(products[t]));
+          store(dots + (first + t) * pitch + block, sums_of<T>(products[t]));
       }
     });
   }
 
-  /// Adds to the image's `layers` only.
+  /// Adds each point's values, times the weights of its taps, to those taps that are in `layers`.
   void splat(Rows<const T> values, T* image, Range layers) const {
-    each_tap_group([&]<int Taps>(int first, std::integral_constant<int, Taps>) {
-      const Group<Taps> group(*this, first);
+    for_each_tap_group([&]<int Taps>(int first, std::integral_constant<int, Taps>) {
+      const TapGroup<Taps> group(*this, first);
       const int64_t channels = channels_;
-      in_splat_order(plan_.count, channels % lanes<T> == 0 ? 1 : 8, [&](int64_t i) {
+      // Pixels that fill whole vectors never overlap partly.
+      const int64_t hop = channels % lanes<T> == 0 ? 1 : overlap_free_hop;
+      in_splat_order(taps_.points, hop, [&](int64_t i) {
         T* pixels[Taps];
         T weights[Taps];
-        bool any = false;
+        bool any_tap_adds = false;
         for (int t = 0; t < Taps; ++t) {
           weights[t] = group.weight(t, i);
-          const int64_t layer = plan_.layer[i] + plan_.tap_layer[first + t];
+          const int64_t layer = taps_.layer[i] + taps_.tap_layer[first + t];
+          // `islessgreater` is false for 0 and for NaN. Using & rather than && avoids branches.
           const bool adds =
               std::islessgreater(weights[t], T{}) & (layer >= layers.begin) & (layer < layers.end);
           pixels[t] = adds ? image + group.offset(t, i) : group.zeros + channels;
-          any |= adds;
+          any_tap_adds |= adds;
         }
-        if (!any) return;
+        if (!any_tap_adds) return;
         each_vector<T>(channels, [&](int64_t c, auto width) {
-          const Vec<T> given = load(values[i] + c, width);
+          const Vec<T> value = load(values[i] + c, width);
           // All loads come first, since a load waits for a masked store nearby.
           Vec<T> sums[Taps];
-          for (int t = 0; t < Taps; ++t) sums[t] = load(pixels[t] + c, width) + weights[t] * given;
+          for (int t = 0; t < Taps; ++t) sums[t] = load(pixels[t] + c, width) + weights[t] * value;
           for (int t = 0; t < Taps; ++t) store(pixels[t] + c, sums[t], width);
         });
       });
@@ -94,46 +99,57 @@ class AlongChannels {
   }
 
  private:
-  /// Some taps, with what their loops read held apart from anything that they write.
+  static constexpr int pitch = ChunkTaps<T>::pitch;
+
+  /// The weights and offsets of `Taps` consecutive taps. It is a local object, so the compiler
+  /// knows that no store to the image or the values changes it.
   template <int Taps>
-  struct Group {
-    Group(const AlongChannels& owner, int first)
-        : weights(owner.plan_.weight(first)), zeros(owner.blank_) {
-      const Plan& plan = owner.plan_;
-      const int64_t pixel = owner.channels_, lap = owner.slots_ * pixel, count = plan.padded;
-      const int64_t lowest = plan.layers.begin * layer_size(plan.s),
-                    passed = lowest - lowest % owner.slots_;
+  struct TapGroup {
+    TapGroup(const AlongChannels& owner, int first)
+        : weights(owner.taps_.weight(first)), zeros(owner.dummy_pixels_) {
+      const ChunkTaps<T>& taps = owner.taps_;
+      const int64_t channels = owner.channels_, ring_elements = owner.slots_ * channels;
+      const int64_t count = taps.padded_points;
+      // A chunk's pixels wrap round the ring at most once, so after taking off the whole turns
+      // before its lowest pixel, one comparison does the work of a division.
+      const int64_t lowest = taps.layers.begin * layer_size(taps.s);
+      const int64_t whole_turns = lowest - lowest % owner.slots_;
       for (int t = 0; t < Taps; ++t) {
-        const int64_t step = (plan.tap_pixel[first + t] - passed) * pixel;
+        const int64_t step = (taps.tap_pixel[first + t] - whole_turns) * channels;
         for (int64_t i = 0; i < count; ++i) {
-          const int64_t at = plan.offset[i] + step;
-          offsets[t][i] = at < lap ? at : at - lap;
+          const int64_t at = taps.offset[i] + step;
+          offsets[t][i] = at < ring_elements ? at : at - ring_elements;
         }
       }
-      for (int64_t i = plan.count; i < plan.count + ahead; ++i)
-        offsets[Taps - 1][i] = offsets[Taps - 1][i - 1] + pixel;
+      // For prefetching, guess that the next chunk goes on along the row.
+      for (int64_t i = taps.points; i < taps.points + prefetch_points; ++i) {
+        offsets[Taps - 1][i] = offsets[Taps - 1][i - 1] + channels;
+      }
     }
-    T weight(int t, int64_t i) const { return weights[t * Plan::pitch + i]; }
+    T weight(int t, int64_t i) const { return weights[t * pitch + i]; }
     int64_t offset(int t, int64_t i) const { return offsets[t][i]; }
     /// A later point's last tap, which in a smooth warp is the one that is not yet in the cache.
-    int64_t soon(int64_t i) const { return offsets[Taps - 1][i + ahead]; }
+    int64_t prefetch_offset(int64_t i) const { return offsets[Taps - 1][i + prefetch_points]; }
 
-    static constexpr int ahead = 8;
+    static constexpr int prefetch_points = 8;  // far enough ahead to hide a read from memory
     const T* weights;
     T* zeros;
-    alignas(64) int64_t offsets[Taps][Plan::chunk + ahead];
+    alignas(64) int64_t offsets[Taps][chunk_points + prefetch_points];
   };
 
+  /// Calls `body(first_tap, count)` for groups of four taps, whose pointers and weights fit in
+  /// registers. Every filter but the nearest has a multiple of four.
   template <class Body>
-  void each_tap_group(const Body& body) const {
-    if (plan_.taps == 1) return body(0, std::integral_constant<int, 1>{});
-    for (int first = 0; first < plan_.taps; first += 4)
+  void for_each_tap_group(const Body& body) const {
+    if (taps_.per_point == 1) return body(0, std::integral_constant<int, 1>{});
+    for (int first = 0; first < taps_.per_point; first += 4)
       body(first, std::integral_constant<int, 4>{});
   }
 
-  const Plan& plan_;
+  const ChunkTaps<T>& taps_;
   int64_t channels_, slots_;
-  Scratch<T> blank_;  // a pixel of zeros that taps of weight 0 read, then one that they write
+  // Taps that must have no effect read the first of these, which is zeros, and write the second.
+  Scratch<T> dummy_pixels_;
 };
 
 }  // namespace pullback::cpu

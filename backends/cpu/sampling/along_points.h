@@ -1,5 +1,9 @@
-// Sampling with vectors along the points, for images with a few channels. Values are
-// [channel, point] within a chunk.
+// Sampling with vectors along the points, for images with a few channels. Each lane reads another
+// place in the image, so vectors are gathered element by element. A chunk's values are
+// [channel, point].
+//
+// Two elements that are neighbours in memory, such as the left and right taps in a plane, can be
+// moved as one. A "word" below is what one load or store moves: `Width` elements, 1 or 2.
 #pragma once
 
 #include <vector>
@@ -11,111 +15,123 @@ namespace pullback::cpu {
 template <class T>
 class AlongPoints {
  public:
-  using Plan = SamplingPlan<T>;
-
-  /// Lists the elements that a point reads. Two neighbours in memory make one word, which takes
-  /// half the loads and is quicker than a hardware gather.
-  AlongPoints(const Plan& plan, int64_t channels, int64_t channel_stride, int64_t pixel_stride)
-      : plan_(plan),
+  /// Lists the elements that a point reads, and finds whether they come in pairs. Loading pairs is
+  /// quicker than the processor's gather instruction.
+  AlongPoints(const ChunkTaps<T>& taps, int64_t channels, int64_t channel_stride,
+              int64_t pixel_stride)
+      : taps_(taps),
         channels_(channels),
-        ahead_(2 * plan.s.size[0] * pixel_stride),
-        pixels_(plan.taps * channels) {
-    for (int tap = 0; tap < plan.taps; ++tap) {
+        prefetch_distance_(prefetch_rows * taps.s.size[0] * pixel_stride),
+        pixels_(taps.per_point * channels) {
+    for (int tap = 0; tap < taps.per_point; ++tap) {
       for (int c = 0; c < channels_; ++c) {
-        elements_.push_back({plan.tap_pixel[tap] * pixel_stride + c * channel_stride, tap, c});
+        elements_.push_back({taps.tap_pixel[tap] * pixel_stride + c * channel_stride, tap, c});
       }
     }
-    // By rows of taps, and then as they lie in memory. Tap 0 and channel 0 stay the first of each.
+    // Sorted by row of taps, and then by address, so that neighbours in memory come together.
     std::stable_sort(elements_.begin(), elements_.end(), [&](const Element& a, const Element& b) {
-      return std::pair(a.tap / plan.side, a.offset) < std::pair(b.tap / plan.side, b.offset);
+      return std::pair(a.tap / taps.per_axis, a.offset) <
+             std::pair(b.tap / taps.per_axis, b.offset);
     });
-    slots_.resize(elements_.size());
-    for (int slot = 0; const Element& e : elements_) slots_[e.tap * channels + e.channel] = slot++;
-    paired_ = elements_.size() % 2 == 0 && plan.side > 1;
+    index_of_.resize(elements_.size());
+    for (int index = 0; const Element& e : elements_)
+      index_of_[e.tap * channels + e.channel] = index++;
+    paired_ = elements_.size() % 2 == 0 && taps.per_axis > 1;
     for (size_t i = 0; paired_ && i < elements_.size(); i += 2) {
       paired_ = elements_[i + 1].offset == elements_[i].offset + 1;
     }
   }
 
   void sample(const T* image, Rows<T> values) const {
-    read(image, [=, weights = plan_.weight(0), taps = plan_.taps, channels = channels_,
-                 slots = slots_.data()](int64_t i, const Batch* pixels) {
+    for_each_gathered(image, [=, weights = taps_.weight(0), per_point = taps_.per_point,
+                              channels = channels_,
+                              index_of = index_of_.data()](int64_t i, const Vectors* pixels) {
       for (int64_t c = 0; c < channels; ++c) {
-        Batch sums = {};
-        for (int tap = 0; tap < taps; ++tap) {
+        Vectors sums = {};
+        for (int tap = 0; tap < per_point; ++tap) {
           PULLBACK_UNROLL
-          for (int v = 0; v < together; ++v) {
-            const Vec<T> weight = load_once(weights + tap * Plan::pitch + i + v * lanes<T>);
-            sums[v] += weight * (weight != 0 ? pixels[slots[tap * channels + c]][v] : Vec<T>{});
+          for (int v = 0; v < unrolled_vectors; ++v) {
+            const Vec<T> weight = load_once(weights + tap * pitch + i + v * lanes<T>);
+            sums[v] += weight * (weight != 0 ? pixels[index_of[tap * channels + c]][v] : Vec<T>{});
           }
         }
         PULLBACK_UNROLL
-        for (int v = 0; v < together; ++v) store(values[c] + i + v * lanes<T>, sums[v]);
+        for (int v = 0; v < unrolled_vectors; ++v) store(values[c] + i + v * lanes<T>, sums[v]);
       }
     });
   }
 
   /// The dot product of each tap's pixel with the point's values, as [tap, point].
   void dots(const T* image, Rows<const T> values, T* dots) const {
-    read(image, [=, taps = plan_.taps, channels = channels_, slots = slots_.data()](
-                    int64_t i, const Batch* pixels) {
-      for (int tap = 0; tap < taps; ++tap) {
-        Batch sums = {};
+    for_each_gathered(image, [=, per_point = taps_.per_point, channels = channels_,
+                              index_of = index_of_.data()](int64_t i, const Vectors* pixels) {
+      for (int tap = 0; tap < per_point; ++tap) {
+        Vectors sums = {};
         for (int64_t c = 0; c < channels; ++c) {
           PULLBACK_UNROLL
-          for (int v = 0; v < together; ++v)
-            sums[v] += load(values[c] + i + v * lanes<T>) * pixels[slots[tap * channels + c]][v];
+          for (int v = 0; v < unrolled_vectors; ++v)
+            sums[v] += load(values[c] + i + v * lanes<T>) * pixels[index_of[tap * channels + c]][v];
         }
         PULLBACK_UNROLL
-        for (int v = 0; v < together; ++v)
-          store(dots + tap * Plan::pitch + i + v * lanes<T>, sums[v]);
+        for (int v = 0; v < unrolled_vectors; ++v)
+          store(dots + tap * pitch + i + v * lanes<T>, sums[v]);
       }
     });
   }
 
-  /// Adds to the image's `layers` only.
+  /// Adds each point's values, times the weights of its taps, to those taps that are in `layers`.
   void splat(Rows<const T> values, T* image, Range layers) const {
     paired_ ? splat_words<2>(values, image, layers) : splat_words<1>(values, image, layers);
   }
 
  private:
+  static constexpr int pitch = ChunkTaps<T>::pitch;
+
+  /// A smooth warp will soon read this many rows further down.
+  static constexpr int prefetch_rows = 2;
+  /// The splat adds up to this many words per point in one loop, whose pointers fit in registers.
+  static constexpr int max_words = 4;
+
+  /// One channel of one tap, and its distance in memory from the first.
   struct Element {
     int64_t offset;
     int tap, channel;
   };
-  static constexpr int together = Plan::step / lanes<T>;
-  using Batch = Vec<T>[together];
+  static constexpr int unrolled_vectors = ChunkTaps<T>::unrolled_vectors;
+  using Vectors = Vec<T>[unrolled_vectors];
 
-  /// Calls `use(i, pixels)` for each batch of points, with their pixels as [tap, channel].
+  /// Calls `use(i, pixels)` for a few vectors of points from i on, with their pixels in the order
+  /// of `elements_`.
   template <class Use>
-  void read(const T* image, const Use& use) const {
-    for (int64_t i = 0; i < plan_.padded; i += Plan::step) {
+  void for_each_gathered(const T* image, const Use& use) const {
+    for (int64_t i = 0; i < taps_.padded_points; i += ChunkTaps<T>::unrolled_points) {
       paired_ ? gather<2>(image, i) : gather<1>(image, i);
       use(i, pixels_);
     }
   }
 
-  /// One vector's offsets stay in registers while it reads every element, in their order.
+  /// Fills `pixels_`. The offsets of one vector of points stay in registers while all its elements
+  /// are read. The empty `asm` statements keep the compiler from computing each address anew.
   template <int Width>
   [[gnu::noinline]] void gather(const T* image, int64_t i) const {
     const Element *begin = elements_.data(), *end = begin + elements_.size();
-    for (int v = 0; v < together; ++v) {
+    for (int v = 0; v < unrolled_vectors; ++v) {
       int64_t offset[lanes<T>];
       PULLBACK_UNROLL
       for (int j = 0; j < lanes<T>; ++j) {
-        offset[j] = plan_.offset[i + v * lanes<T> + j];
+        offset[j] = taps_.offset[i + v * lanes<T> + j];
         asm("" : "+r"(offset[j]));
       }
-      const int64_t soon = offset[0] + ahead_;
-      Batch* pixels = pixels_;
+      const int64_t upcoming = offset[0] + prefetch_distance_;
+      Vectors* pixels = pixels_;
       for (const Element* e = begin; e < end; e += Width, pixels += Width) {
         const T* first = image + e->offset;
         asm("" : "+r"(first));
-        __builtin_prefetch(first + soon);
+        __builtin_prefetch(first + upcoming);
         if constexpr (Width == 1) {
-          pixels[0][v] = singles(first, offset, std::make_integer_sequence<int, lanes<T>>());
+          pixels[0][v] = gather_singles(first, offset, std::make_integer_sequence<int, lanes<T>>());
         } else {
-          const Vec<T> low = pairs<0>(first, offset), high = pairs<1>(first, offset);
+          const Vec<T> low = gather_pairs<0>(first, offset), high = gather_pairs<1>(first, offset);
           pixels[0][v] = unzip<0>(low, high);
           pixels[1][v] = unzip<1>(low, high);
         }
@@ -124,15 +140,15 @@ class AlongPoints {
   }
 
   template <int... I>
-  PULLBACK_INLINE static Vec<T> singles(const T* first, const int64_t* offset,
-                                        std::integer_sequence<int, I...>) {
+  PULLBACK_INLINE static Vec<T> gather_singles(const T* first, const int64_t* offset,
+                                               std::integer_sequence<int, I...>) {
     return Vec<T>{first[offset[I]]...};
   }
 
-  /// The pairs of half of the points, as `zip` would lay them out.
+  /// The pairs of half of the points, laid out as `zip<Half>` would, so that `unzip` parts them.
   template <int Half>
-  PULLBACK_INLINE static Vec<T> pairs(const T* first, const int64_t* offset) {
-    constexpr int per_piece = 8 / sizeof(T);
+  PULLBACK_INLINE static Vec<T> gather_pairs(const T* first, const int64_t* offset) {
+    constexpr int per_piece = 16 / (2 * sizeof(T));  // pairs in a 16-byte piece of a vector
 #if defined(__AVX2__) && !defined(__AVX512F__)
     if constexpr (per_piece == 2) {
       // A broadcast is a plain load, and a blend is cheaper than an insert.
@@ -160,38 +176,39 @@ class AlongPoints {
   /// Takes a few words of one layer at a time, which share the load of each point's offset.
   template <int Width>
   void splat_words(Rows<const T> values, T* image, Range layers) const {
-    const auto layer_of = [&](const Element& e) { return plan_.tap_layer[e.tap]; };
+    const auto layer_of = [&](const Element& e) { return taps_.tap_layer[e.tap]; };
     for (const Element *e = elements_.data(), *end = e + elements_.size(); e < end;) {
       const Element* next_layer = std::find_if(
           e, end, [&](const Element& other) { return layer_of(other) != layer_of(*e); });
       const Range wanted{layers.begin - layer_of(*e), layers.end - layer_of(*e)};
-      with_count<4>((next_layer - e) / Width, [&](auto words) {
+      with_count<max_words>((next_layer - e) / Width, [&](auto words) {
         add_words<Width, words>(e, values, image, wanted);
         e += Width * words;
       });
     }
   }
 
-  /// For the points whose first tap is in `layers`.
+  /// Splats `Words` words of each point whose first tap is in `layers`. The terms are computed with
+  /// vectors, and then added point by point, since two lanes may add to one pixel.
   template <int Width, int Words>
   [[gnu::noinline]] void add_words(const Element* elements, Rows<const T> values, T* image,
                                    Range layers) const {
-    const int64_t* offset = plan_.offset;
-    const int32_t* layer = plan_.layer;
-    alignas(64) T terms[Words][Plan::pitch * Width];
+    const int64_t* offset = taps_.offset;
+    const int32_t* layer = taps_.layer;
+    alignas(64) T terms[Words][pitch * Width];
     T* targets[Words];
     for (int64_t w = 0; w < Words; ++w) {
       targets[w] = image + elements[w * Width].offset;
       const auto term_of = [&](const Element& e) {
-        return [weights = plan_.weight(e.tap), given = values[e.channel]](int64_t i) {
+        return [weights = taps_.weight(e.tap), row = values[e.channel]](int64_t i) {
           const Vec<T> weight = load_once(weights + i);
-          return weight < 0 || weight > 0 ? weight * load(given + i) : Vec<T>{};
+          return weight < 0 || weight > 0 ? weight * load(row + i) : Vec<T>{};  // neither 0 nor NaN
         };
       };
       const auto even = term_of(elements[w * Width]), odd = term_of(elements[(w + 1) * Width - 1]);
-      const T* soon = targets[w] + ahead_;
-      for (int64_t i = 0, padded = plan_.padded; i < padded; i += lanes<T>) {
-        __builtin_prefetch(soon + offset[i]);
+      const T* upcoming = targets[w] + prefetch_distance_;
+      for (int64_t i = 0, padded = taps_.padded_points; i < padded; i += lanes<T>) {
+        __builtin_prefetch(upcoming + offset[i]);
         if constexpr (Width == 1) store(terms[w] + i, even(i));
         if constexpr (Width == 2) store_pairs(terms[w] + 2 * i, even(i), odd(i));
       }
@@ -200,25 +217,27 @@ class AlongPoints {
       const int64_t at = offset[i];
       for (int w = 0; w < Words; ++w) add_to<Width>(targets[w] + at, terms[w] + i * Width);
     };
-    constexpr int hop = Width == 1 ? 1 : 8;
-    if (plan_.first_layers.begin >= layers.begin && plan_.first_layers.end <= layers.end)
-      return in_splat_order(plan_.count, hop, add);
-    int64_t mine[Plan::chunk], count = 0;
-    in_splat_order(plan_.count, hop, [&](int64_t i) {
-      mine[count] = i;
+    constexpr int64_t hop = Width == 1 ? 1 : overlap_free_hop;
+    if (taps_.first_tap_layers.begin >= layers.begin && taps_.first_tap_layers.end <= layers.end)
+      return in_splat_order(taps_.points, hop, add);
+    // Some points belong to other threads. List the rest without a branch: as an unsigned number,
+    // a negative distance is too large.
+    int64_t owned[chunk_points], count = 0;
+    in_splat_order(taps_.points, hop, [&](int64_t i) {
+      owned[count] = i;
       count += static_cast<std::uint64_t>(layer[i] - layers.begin) <
                static_cast<std::uint64_t>(layers.size());
     });
-    std::for_each_n(mine, count, add);
+    std::for_each_n(owned, count, add);
   }
 
-  const Plan& plan_;
+  const ChunkTaps<T>& taps_;
   int64_t channels_;
-  int64_t ahead_;  // two rows down, where a smooth warp will soon be
+  int64_t prefetch_distance_;  // in elements
   std::vector<Element> elements_;
-  std::vector<int> slots_;  // where each [tap, channel] is among the elements
+  std::vector<int> index_of_;  // where each [tap, channel] is among the elements
   bool paired_;
-  Scratch<Batch> pixels_;
+  Scratch<Vectors> pixels_;  // what `gather` has read
 };
 
 }  // namespace pullback::cpu

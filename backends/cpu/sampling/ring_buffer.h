@@ -1,4 +1,4 @@
-// A transposed copy of only the pixels that a smooth warp is passing over.
+// A channels-last copy of only those pixels that a smooth warp is passing over.
 #pragma once
 
 #include "backends/cpu/common/support.h"
@@ -6,53 +6,60 @@
 namespace pullback::cpu {
 
 /// Holds the latest `size` pixels of some planes, with pixel p's channels side by side in slot
-/// p % size. It stays in the cache, where a transpose of the whole image would not.
+/// p % size. It stays in the cache, where a transposed copy of the whole image would not. One ring
+/// serves either for reading (`load_up_to`) or for summing (`zero_up_to`, then `flush`).
 template <class T>
-class Ring {
+class RingBuffer {
  public:
-  /// Pixels move in runs of this many, and `size` is a multiple of it.
-  static constexpr int64_t run = 512;
+  /// The smallest size that can hold any `pixels` consecutive pixels.
+  static int64_t size_for(int64_t pixels) { return round_up(pixels, group) + group; }
 
-  /// Only the pixels in `mine` are read or written.
-  Ring(int64_t size, int64_t channels, int64_t pixels, Range mine)
+  /// Each plane has `plane_size` pixels, of which only those in `owned` are read or written.
+  RingBuffer(int64_t size, int64_t channels, int64_t plane_size, Range owned)
       : size_(size),
         channels_(channels),
-        pixels_(pixels),
-        mine_(mine),
-        next_(mine.begin / run * run),
+        plane_size_(plane_size),
+        owned_(owned),
+        next_(owned.begin / group * group),
         slots_(size * channels) {}
 
-  /// Brings in the pixels before `end`.
-  const T* read(const T* planes, int64_t end) {
-    for (next_ = std::max(next_, round_up(end, run) - size_); next_ < end; next_ += run) {
-      const Range in = run_at(next_);
-      transpose(planes + in.begin, pixels_, slot(in.begin), channels_, channels_, in.size());
+  /// Copies in the pixels before `end`, and gives the slots.
+  const T* load_up_to(const T* planes, int64_t end) {
+    for (next_ = std::max(next_, round_up(end, group) - size_); next_ < end; next_ += group) {
+      const Range in = group_at(next_);
+      transpose(planes + in.begin, plane_size_, slot(in.begin), channels_, channels_, in.size());
     }
     return slots_;
   }
 
-  /// Gives zeroed slots to the pixels before `end`, and writes out those that held them.
-  T* clear(T* planes, int64_t end) {
-    for (; next_ < end; next_ += run) {
-      if (const Range out = run_at(next_ - size_); out.size() > 0)
-        transpose(slot(out.begin), channels_, planes + out.begin, pixels_, out.size(), channels_);
-      if (next_ < mine_.end) std::fill_n(slot(next_), run * channels_, T{});
+  /// Zeroes the slots of the pixels before `end`, and gives the slots. The sums of the earlier
+  /// pixels that held those slots are first written out to the planes.
+  T* zero_up_to(T* planes, int64_t end) {
+    for (; next_ < end; next_ += group) {
+      if (const Range out = group_at(next_ - size_); out.size() > 0) {
+        transpose(slot(out.begin), channels_, planes + out.begin, plane_size_, out.size(),
+                  channels_);
+      }
+      if (next_ < owned_.end) std::fill_n(slot(next_), group * channels_, T{});
     }
     return slots_;
   }
 
-  /// Writes out all that is left.
-  void drain(T* planes) { clear(planes, mine_.end + size_); }
+  /// Writes out all the sums that are left.
+  void flush(T* planes) { zero_up_to(planes, owned_.end + size_); }
 
  private:
+  /// Pixels move in groups of this many, so that each plane is read in runs of many cache lines.
+  static constexpr int64_t group = 512;
+
   T* slot(int64_t pixel) const { return slots_ + pixel % size_ * channels_; }
-  Range run_at(int64_t first) const {
-    return {std::max(first, mine_.begin), std::min(first + run, mine_.end)};
+  Range group_at(int64_t first) const {
+    return {std::max(first, owned_.begin), std::min(first + group, owned_.end)};
   }
 
-  int64_t size_, channels_, pixels_;
-  Range mine_;
-  int64_t next_;  // the first pixel that has had no slot
+  int64_t size_, channels_, plane_size_;
+  Range owned_;
+  int64_t next_;  // the first pixel that has not had a slot yet
   Scratch<T> slots_;
 };
 
