@@ -20,7 +20,7 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 # Back ends are loaded from beside the library.
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
-set(CMAKE_INSTALL_RPATH $ORIGIN)
+include(cmake/linking.cmake)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
 if(NOT CMAKE_BUILD_TYPE)  # inside a project that chose none, kernels must still be fast
   add_compile_options(-O3 -DNDEBUG)
@@ -32,7 +32,12 @@ endif()
 
 # Where the system has no Eigen, a wheel's build finds the one that it installed from PyPI.
 list(TRANSFORM CMAKE_PREFIX_PATH APPEND /cmeel.prefix OUTPUT_VARIABLE pypi_prefixes)
-find_package(Eigen3 3.4 REQUIRED NO_MODULE PATHS ${pypi_prefixes})
+# No version given to find_package accepts both 3.4 and 5, so it is compared here.
+find_package(Eigen3 REQUIRED NO_MODULE PATHS ${pypi_prefixes})
+if(Eigen3_VERSION VERSION_LESS 3.4)
+  message(FATAL_ERROR "pullback needs Eigen 3.4 or later, but ${Eigen3_DIR} has ${Eigen3_VERSION}. "
+    "Set Eigen3_DIR to the folder of a newer Eigen3Config.cmake.")
+endif()
 find_package(Threads REQUIRED)
 
 # Every source in these folders is part of the library, so a new op needs no line here.
@@ -49,23 +54,17 @@ target_sources(pullback PUBLIC FILE_SET HEADERS BASE_DIRS ${include_folders} FIL
 target_compile_features(pullback PUBLIC cxx_std_20)
 target_include_directories(pullback PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(pullback PRIVATE Eigen3::Eigen Threads::Threads ${CMAKE_DL_LIBS})
-# A scalar op makes dozens of calls within the library, which these keep direct.
-target_compile_options(pullback PRIVATE $<$<CONFIG:Release>:-O2> -fno-semantic-interposition)
+target_compile_options(pullback PRIVATE $<$<CONFIG:Release>:-O2> ${direct_calls_compile_options})
+target_link_options(pullback PRIVATE ${direct_calls_link_options})
 set_source_files_properties(core/foreign.cpp PROPERTIES
   COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)  # its loops convert whole images
-target_link_options(pullback PRIVATE -Wl,-Bsymbolic-functions)
 
-# A shared object that exports only its kernel table. Builds for different instruction sets hold
-# inline functions of the same names, and these must never stand in for each other.
+# A back end is a shared object that the library loads at run time.
 function(pullback_add_backend name)
   add_library(${name} MODULE ${ARGN})
   target_include_directories(${name} PRIVATE ${pullback_SOURCE_DIR})
   target_link_libraries(${name} PRIVATE pullback)
-  target_link_options(${name} PRIVATE
-    LINKER:--version-script=${pullback_SOURCE_DIR}/backends/exports.map)
-  if(NOT PULLBACK_SANITIZE)
-    target_link_options(${name} PRIVATE LINKER:--no-undefined)
-  endif()
+  target_link_options(${name} PRIVATE ${backend_link_options})
 endfunction()
 
 add_subdirectory(backends/cpu)

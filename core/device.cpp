@@ -70,9 +70,10 @@ struct Gpus {
 };
 
 Gpus load_cuda() {
-  const char* other = std::getenv("PULLBACK_CUDA_BACKEND");
-  const std::filesystem::path file =
-      other != nullptr && *other != 0 ? other : library_folder / "libpullback_cuda.so";
+  const char* replacement = std::getenv("PULLBACK_CUDA_BACKEND");
+  const std::filesystem::path file = replacement != nullptr && *replacement != 0
+                                         ? replacement
+                                         : library_folder / "libpullback_cuda.so";
   if (!std::filesystem::exists(file)) {
     throw RuntimeError(
         "cuda is not available: ", file.string(),
@@ -109,8 +110,9 @@ Device::Device(std::string_view name) {
   gpu_ = 0;
   if (name == "cuda") return;
   if (name.starts_with("cuda:")) {
-    const auto [end, error] = std::from_chars(name.begin() + 5, name.end(), gpu_);
-    if (error == std::errc() && end == name.end() && gpu_ >= 0) return;
+    const char *digits = name.data() + name.find(':') + 1, *end = name.data() + name.size();
+    const auto [parsed_to, error] = std::from_chars(digits, end, gpu_);
+    if (error == std::errc() && parsed_to == end && gpu_ >= 0) return;
   }
   throw ValueError("device must be 'cpu', 'cuda' or 'cuda:N', but is '", name, "'.");
 }
@@ -123,13 +125,13 @@ std::string to_text(Device device) {
 }
 
 std::vector<Device> devices() {
-  std::vector<Device> found(1);
+  std::vector<Device> found{Device()};
   // A back end from elsewhere, such as the tests' emulation, is not known to be a GPU.
   if (std::getenv("PULLBACK_CUDA_BACKEND") != nullptr) return found;
   try {
     for (int index = 0; index < gpus().count; ++index) found.push_back(Device::cuda(index));
   } catch (const RuntimeError&) {
-    // No GPU is an answer here. Asking for "cuda" gives the reason.
+    // Having no GPU is not an error here. Asking for "cuda" gives the reason.
   }
   return found;
 }

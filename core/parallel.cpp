@@ -1,3 +1,4 @@
+// The thread pool behind `parallel_for`.
 #include "core/parallel.h"
 
 #include <pthread.h>
@@ -18,12 +19,12 @@
 namespace pullback {
 namespace {
 
-constexpr int most_threads = 1024;
+constexpr int max_threads = 1024;  // more is surely a mistake
 
 thread_local bool inside_task = false;
 
-/// Tasks that any thread may claim. A helper that wakes late finds none and touches nothing else,
-/// so the caller waits only for tasks that were begun.
+/// One call's tasks, which any thread may claim. A worker that wakes late finds none left and
+/// touches nothing else, so the caller waits only for tasks that were begun.
 struct Job {
   std::int64_t count = 0;
   void (*task)(const void*, std::int64_t) = nullptr;
@@ -50,8 +51,9 @@ struct Job {
 /// Starts the threads of Eigen's pool, which would hang if one failed to start. So each waits here
 /// until all have been tried, and enters the pool only if none is missing.
 struct AllOrNoThreads : Eigen::StlThreadEnvironment {
-  struct EnvThread : std::jthread {
-    using jthread::jthread;
+  struct EnvThread : std::thread {
+    using thread::thread;
+    ~EnvThread() { join(); }
     void OnCancel() {}
   };
 
@@ -74,7 +76,7 @@ struct AllOrNoThreads : Eigen::StlThreadEnvironment {
 };
 using Pool = Eigen::ThreadPoolTempl<AllOrNoThreads>;
 
-std::mutex mutex;
+std::mutex mutex;      // guards the next two
 int thread_count = 0;  // 0 until it is first needed
 // On the heap and never destroyed: a forked child has none of the pool's threads to join.
 auto* pool = new std::shared_ptr<Pool>;
@@ -86,17 +88,18 @@ auto* pool = new std::shared_ptr<Pool>;
                      mutex.unlock();
                    });
 
+/// The caller must hold `mutex`.
 int locked_thread_count() {
   if (thread_count == 0) {
-    const std::optional<int> chosen = environment_number("PULLBACK_NUM_THREADS", 1, most_threads);
-    thread_count = chosen ? *chosen : std::min(usable_cores(), most_threads);
+    const std::optional<int> chosen = environment_number("PULLBACK_NUM_THREADS", 1, max_threads);
+    thread_count = chosen ? *chosen : std::min(usable_cores(), max_threads);
   }
   return thread_count;
 }
 
 /// The threads besides the caller's, or null if there are none. Where the system refuses some, the
 /// count drops to half of those that it allowed, which leaves the program room for its own.
-std::shared_ptr<Pool> helpers() {
+std::shared_ptr<Pool> workers() {
   const std::lock_guard lock(mutex);
   while (!*pool && locked_thread_count() > 1) {
     std::promise<bool> all_started;
@@ -121,8 +124,8 @@ int get_num_threads() {
 }
 
 void set_num_threads(int count) {
-  if (count < 1 || count > most_threads) {
-    throw ValueError("set_num_threads: the count must be from 1 to ", most_threads, ", but is ",
+  if (count < 1 || count > max_threads) {
+    throw ValueError("set_num_threads: the count must be from 1 to ", max_threads, ", but is ",
                      count, ".");
   }
   const std::lock_guard lock(mutex);
@@ -131,7 +134,7 @@ void set_num_threads(int count) {
 }
 
 void run_tasks(std::int64_t count, void (*task)(const void*, std::int64_t), const void* context) {
-  const std::shared_ptr<Pool> threads = inside_task ? nullptr : helpers();
+  const std::shared_ptr<Pool> threads = inside_task ? nullptr : workers();
   if (!threads) {
     for (std::int64_t i = 0; i < count; ++i) task(context, i);
     return;
@@ -149,7 +152,7 @@ void run_tasks(std::int64_t count, void (*task)(const void*, std::int64_t), cons
       });
     }
   } catch (const std::bad_alloc&) {
-    // Some helpers may be at work already, and this thread does whatever they leave.
+    // Some workers may be at work already, and this thread does whatever they leave.
   }
   job->work();
   while (job->finished < count) std::this_thread::yield();

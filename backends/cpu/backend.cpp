@@ -1,4 +1,4 @@
-// The CPU back end's memory and its table.
+// The CPU back end's memory, and the table through which the core calls it.
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -17,19 +17,26 @@ void* allocate(int, int64_t bytes) {
   // The system would promise more than it has, and kill the process when that is touched.
   static const int64_t installed = int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE);
   if (bytes > installed) return nullptr;
-  constexpr int64_t huge_page = 2 << 20;
-  const bool large = bytes >= 2 * huge_page;
+  // Huge pages spare page faults and TLB misses. From two on, aligning to one wastes little.
+  constexpr int64_t huge_page = 2 << 20, cache_line = 64;
+  const bool is_large = bytes >= 2 * huge_page;
   void* buffer = nullptr;
-  if (posix_memalign(&buffer, large ? huge_page : 64, bytes) != 0) return nullptr;
-  if (large) madvise(buffer, bytes, MADV_HUGEPAGE);
+  if (posix_memalign(&buffer, is_large ? huge_page : cache_line, bytes) != 0) return nullptr;
+#ifdef __linux__
+  if (is_large) madvise(buffer, bytes, MADV_HUGEPAGE);
+#endif
   return buffer;
 }
 
 void copy(int, void* to, const void* from, int64_t bytes) {
-  parallel_for(bytes, 0.1, [&](int64_t begin, int64_t end) {
+  constexpr double nanoseconds_per_byte = 0.1;
+  parallel_for(bytes, nanoseconds_per_byte, [&](int64_t begin, int64_t end) {
     memcpy(as<char>(to) + begin, as<char>(from) + begin, end - begin);
   });
 }
+
+/// Room for the temporaries of a training step, and little of a machine that trains.
+constexpr int64_t default_cache_bytes = int64_t{1} << 30;
 
 #define PULLBACK_LIST_RUN(Kernel) .run_##Kernel = run,
 const KernelTable kernels{PULLBACK_KERNELS(PULLBACK_LIST_RUN)};
@@ -40,7 +47,7 @@ const Backend table{.device_count = [] { return 1; },
                     .synchronize = [](int) {},
                     .allocate = allocate,
                     .release = [](int, void* buffer) noexcept { std::free(buffer); },
-                    .cache_limit = [](int) { return int64_t{1} << 30; },
+                    .cache_limit = [](int) { return default_cache_bytes; },
                     .upload = copy,
                     .download = copy,
                     .hand_over = [](int, std::intptr_t) {},

@@ -13,7 +13,7 @@ file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS *.cu *.cpp)
 pullback_add_backend(pullback_cuda ${cuda_sources})
 set_target_properties(pullback_cuda PROPERTIES
   CUDA_STANDARD 20
-  INSTALL_RPATH "$ORIGIN;${CUDAToolkit_LIBRARY_DIR}")
+  INSTALL_RPATH "${CMAKE_INSTALL_RPATH};${CUDAToolkit_LIBRARY_DIR}")
 target_link_libraries(pullback_cuda PRIVATE CUDA::cudart_static CUDA::cublas)
 # Kernels fuse a multiply and an add only where they say so. Otherwise the compiler could move a
 # sampling point across a pixel's edge, or break a tie in knn, where no test without a GPU sees it.

@@ -26,6 +26,16 @@ void finish(int status, void*) {
   status == 0 ? MPI_Finalize() : MPI_Abort(MPI_COMM_WORLD, status);
 }
 
+void finish_at_exit() {
+#ifdef __GLIBC__
+  on_exit(finish, nullptr);
+#else
+  // Only glibc tells a handler the exit status. Without it, a process that has failed is found out
+  // by `before_finalize`, when the others next communicate.
+  std::atexit([] { finish(0, nullptr); });
+#endif
+}
+
 Group* join() {
   auto* group = new Group;  // never freed: it is used after static objects are destroyed
   int started = 0;
@@ -35,7 +45,7 @@ Group* join() {
     if (!has_launcher()) return group;
     int provided = 0;
     MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided);
-    on_exit(finish, nullptr);
+    finish_at_exit();
   }
 
   MPI_Comm ours = MPI_COMM_NULL;  // a copy, so that our messages never meet the program's own
