@@ -1,7 +1,7 @@
 // Checks each input at each order, and gathers the report.
 #include "pullback/gradcheck.h"
 
-#include "autograd/check/explain.h"
+#include "autograd/check/diagnosis.h"
 
 namespace pullback {
 namespace {

@@ -1,7 +1,7 @@
 // Judges the derivatives by one element.
 #include <numeric>
 
-#include "autograd/check/examiner.h"
+#include "autograd/check/input_check.h"
 
 namespace pullback::check {
 namespace {

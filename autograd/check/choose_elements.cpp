@@ -1,6 +1,6 @@
 // Chooses the elements to judge: all of a small input, and in a large one those that random
 // directions lead to. A direction only points at a suspect; its own ladder decides.
-#include "autograd/check/examiner.h"
+#include "autograd/check/input_check.h"
 
 namespace pullback::check {
 namespace {

@@ -6,7 +6,7 @@
 #include <unordered_map>
 #include <utility>
 
-#include "autograd/check/examiner.h"
+#include "autograd/check/input_check.h"
 
 namespace pullback::check {
 namespace {

@@ -1,7 +1,7 @@
 // Puts an input's faults into words. Nothing here changes the verdict.
 #pragma once
 
-#include "autograd/check/examiner.h"
+#include "autograd/check/input_check.h"
 
 namespace pullback::check {
 

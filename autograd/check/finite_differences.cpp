@@ -1,4 +1,4 @@
-#include "autograd/check/slopes.h"
+#include "autograd/check/finite_differences.h"
 
 #include <array>
 

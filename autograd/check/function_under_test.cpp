@@ -1,4 +1,4 @@
-#include "autograd/check/subject.h"
+#include "autograd/check/function_under_test.h"
 
 #include <bit>
 #include <set>

@@ -4,7 +4,7 @@
 
 #include <set>
 
-#include "autograd/check/subject.h"
+#include "autograd/check/function_under_test.h"
 
 namespace pullback::check {
 

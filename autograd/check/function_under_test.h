@@ -4,7 +4,7 @@
 
 #include <random>
 
-#include "autograd/check/slopes.h"
+#include "autograd/check/finite_differences.h"
 #include "pullback/gradcheck.h"
 
 namespace pullback::check {

@@ -1,6 +1,6 @@
 // A diagnosis is given only where the numbers single it out: it must fit them much better than the
 // true gradient does, no rival may fit too, and chance must be an unlikely cause.
-#include "autograd/check/explain.h"
+#include "autograd/check/diagnosis.h"
 
 namespace pullback::check {
 namespace {
