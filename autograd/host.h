@@ -1,8 +1,11 @@
-// Tensors as doubles on the host, where the checkers and the viewer do their arithmetic. So they
-// trust no op, and reading a value here does not count as leaving the tape.
+// Copies tensors to and from vectors of doubles on the host, and formats numbers for messages. The
+// checkers and the viewer compute with these copies, so they depend on none of the ops under test.
+// Unlike `item`, reading values here does not mark a pullback as having only first derivatives.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
+#include <cstdio>
 #include <limits>
 #include <vector>
 
@@ -28,13 +31,12 @@ inline Tensor from_host(const double* values, const Tensor& like) {
   return Tensor(host.astype(like.dtype()).to(like.device()));
 }
 
-/// The largest finite magnitude.
-inline double largest(const Values& values) {
-  double most = 0;
+inline double max_finite_abs(const Values& values) {
+  double largest = 0;
   for (const double value : values) {
-    if (std::isfinite(value)) most = std::max(most, std::abs(value));
+    if (std::isfinite(value)) largest = std::max(largest, std::abs(value));
   }
-  return most;
+  return largest;
 }
 
 inline int64_t count_finite(const Values& values) {

@@ -1,4 +1,5 @@
-// Judges the derivatives by one element.
+// Checks the derivatives of all outputs with respect to one input element. A pullback gives only a
+// weighted sum of them, so they are compared under several choices of weights (cotangents).
 #include <numeric>
 
 #include "autograd/check/input_check.h"
@@ -6,315 +7,355 @@
 namespace pullback::check {
 namespace {
 
-/// An element counts as checked if a gradient that is off by a tenth, either way, would fail.
-constexpr double coarsest_check = 1 / 11.0;
-/// A slope that is known to this share of itself is good enough to choose between two ladders.
-constexpr double well_known = 1e-2;
+using Level = FiniteDifferences::Level;
 
+/// An element counts as checked if a gradient 1.1 times too large or too small would fail. The
+/// smaller of those two relative errors is 1 - 1 / 1.1.
+constexpr double max_undetected_error = 1 / 11.0;
+/// The relative error within which a trial is trusted, though it has not reached the tolerance.
+constexpr double rough_accuracy = 1e-2;
+
+/// Scaling by a power of two adds no rounding error.
 double power_of_two_below(double size) { return std::ldexp(1.0, std::ilogb(size)); }
 
-double longest(const Direction& direction) {
-  const auto size = [](Move move) { return std::abs(move.amount); };
+double max_norm(const Direction& direction) {
+  const auto size = [](Component c) { return std::abs(c.amount); };
   return size(std::ranges::max(direction, {}, size));
 }
 
-double length_of(const Direction& direction) {
+double l1_norm(const Direction& direction) {
   return std::accumulate(direction.begin(), direction.end(), 0.0,
-                         [](double sum, Move move) { return sum + std::abs(move.amount); });
+                         [](double sum, Component c) { return sum + std::abs(c.amount); });
 }
 
 }  // namespace
 
-Ladder Examiner::ladder(const Direction& direction, Ladder::Curve curve,
-                        const Values* origin) const {
-  const bool is_float64 = resolution.dtype == DType::float64;
-  // An element that happens to be small may still need steps of an ordinary size.
-  constexpr double furthest = 0x1p20;
-  const double reach = std::max(1.0, x.typical) / longest(direction);
+void InputCheck::check_element(int64_t element, Effort effort) {
+  if (!std::isfinite(x.values[element]) || thoroughly_checked_.contains(element)) return;
+  const Direction axis{{element, power_of_two_below(x.scale(element))}};
+  FiniteDifferences differences = differences_along(axis);
+  const Level& single = differences.level(precision.single_level);
+  could_step |= count_finite(single.up) + count_finite(single.down) > 0;
+  if (effort == Effort::quick_first && matches_one_step(single, axis)) {
+    measured_any = true;
+    // In half precision, rounding error can make a gradient that is a tenth off match one step.
+    if (!is_half(precision.dtype)) return;
+    const Trial trial = run_trial(axis, std::move(differences));
+    if (trial.comparison.fails() || !is_conclusive(trial)) ++unchecked;
+    return;
+  }
+
+  thoroughly_checked_.insert(element);
+  if (is_zero_within_rounding(differences.level(precision.first_level), axis)) {
+    measured_any = true;
+    return;
+  }
+  Trial trial = run_trial(axis, std::move(differences));
+
+  // Steps relative to a tiny element may be far too short for the function, so try absolute ones.
+  constexpr double tiny_element = 0x1p-20, good_accuracy = rough_accuracy / 10;
+  if (axis[0].amount < tiny_element && !trial.comparison.is_accurate_to(good_accuracy)) {
+    Trial absolute = run_trial({{element, 1}});
+    if (absolute.comparison.is_accurate_to(good_accuracy)) trial = std::move(absolute);
+  }
+  // Rounding errors can agree across levels by chance, so a narrow failure is tried again with all
+  // steps rescaled. No first step has the factor 23, so none repeats, and it adds only five bits.
+  constexpr double retry_step_scale = 23 / 32.0;
+  const Comparison& first = trial.comparison;
+  const bool is_narrow =
+      first.gap < std::max(first.allowed_gap / rough_accuracy, first.size * rough_accuracy);
+  if (first.fails() && is_narrow && can_afford(FiniteDifferences::typical_cost)) {
+    trial = run_trial({{element, trial.direction[0].amount * retry_step_scale}});
+  }
+
+  if (!is_conclusive(trial) && !trial.comparison.fails()) ++unchecked;
+  if (trial.comparison.fails()) return add_failure(trial);
+  const auto kink_size = [](const Derivative& d) {
+    return d.is_nonsmooth() && !d.is_undefined() ? d.high - d.low : -1;
+  };
+  const auto sharpest = std::ranges::max_element(trial.derivatives, {}, kink_size);
+  if (kink_size(*sharpest) < 0) return;
+  kinks.push_back(jacobian_entry(trial, sharpest - trial.derivatives.begin()));
+}
+
+FiniteDifferences InputCheck::differences_along(const Direction& direction,
+                                                FiniteDifferences::Curve curve,
+                                                const Values* origin) const {
+  // A small element may need steps of an ordinary size, up to about a million times its own. Narrow
+  // types need longer steps than float64 to rise above their rounding error.
+  constexpr double max_growth = 0x1p20;
+  const bool is_float64 = precision.dtype == DType::float64;
+  const double ordinary_step = std::max(1.0, x.median) / max_norm(direction);
   const auto outputs = [this, &direction](double t) {
-    const auto run = subject.run_at(input, x.values, direction, t);
-    return run ? run->y : Values();
+    const auto evaluation = function.try_evaluate(input, x.values, direction, t);
+    return evaluation ? evaluation->y : Values();
   };
   return {curve ? std::move(curve) : outputs,
-          origin != nullptr ? *origin : subject.base.y,
-          {resolution, subject.magnitude, std::clamp(reach, 1.0, furthest) * (is_float64 ? 0.5 : 2),
-           is_float64 && direction.size() == 1}};
+          origin != nullptr ? *origin : function.base.y,
+          {.precision = precision,
+           .largest_term = function.largest_term,
+           .max_step = std::clamp(ordinary_step, 1.0, max_growth) * (is_float64 ? 0.5 : 2),
+           .exact_steps = is_float64 && direction.size() == 1}};
 }
 
-Verdict Examiner::judge(const Trial& trial, const Values& cotangent, double tolerance) const {
-  return {trial.slopes, cotangent, along(trial.direction, subject.pull(cotangent, input)),
-          tolerance};
+/// The quick test, which most elements pass: whether one central difference agrees with the
+/// gradient under both cotangents. A wrong gradient is very unlikely to agree so closely.
+bool InputCheck::matches_one_step(const Level& level, const Direction& direction) const {
+  // The ratio of the second difference to the first shrinks with the step, except at a kink.
+  constexpr double max_curvature = 256, max_ratio = 0.25;
+  const double smooth_ratio = std::min(max_ratio, max_curvature * level.step);
+  bool matches_sum = false;  // relative to the sum itself, which is stricter where terms cancel
+  for (size_t which = 0; which < gradients.size(); ++which) {
+    const Values& cotangent = function.cotangents[which];
+    double change = 0, size = 0, second_difference = 0;
+    for (size_t j = 0; j < cotangent.size(); ++j) {
+      const double term = cotangent[j] * (level.up[j] - level.down[j]) / 2;
+      change += term;
+      size += std::abs(term);
+      second_difference += std::abs(cotangent[j] * (level.up[j] + level.down[j]));
+    }
+    const double gap = std::abs(dot(direction, gradients[which]) * level.step - change);
+    const bool is_smooth = second_difference <= smooth_ratio * size;
+    if (!is_smooth || !std::isfinite(size) || !(gap <= precision.tolerance * size)) return false;
+    if (size == 0 && !can_confirm_zero(level.step, direction)) break;
+    matches_sum |= gap <= precision.tolerance * std::abs(change);
+  }
+  return matches_sum;
 }
 
-/// A random cotangent under which every output is about equally uncertain, so that a large, noisy
-/// or kinked output hides nothing about a small one.
-Values Examiner::balanced(const Slopes& slopes) const {
-  const auto doubt = [&](const Slope& slope) {
-    return slope.error + (slope.high - slope.low) + resolution.goal * slope.size();
+/// Whether the gradient and the differences are both only the rounding error of terms that cancel.
+/// They need not agree then.
+bool InputCheck::is_zero_within_rounding(const Level& level, const Direction& axis) const {
+  constexpr double epsilons = 32;  // room for the errors of several ops
+  const double noise =
+      epsilons * precision.epsilon * std::min(function.largest_term, axis[0].amount);
+  const auto is_noise = [&](double change) { return std::abs(change) < noise; };
+  return std::ranges::all_of(level.up, is_noise) && std::ranges::all_of(level.down, is_noise) &&
+         is_noise(dot(axis, gradients[0])) && !is_half(precision.dtype) &&
+         can_confirm_zero(level.step, axis);
+}
+
+/// Refines the numerical derivatives until they confirm the gradient, or can get no better.
+Trial InputCheck::run_trial(const Direction& direction,
+                            std::optional<FiniteDifferences> begun) const {
+  FiniteDifferences differences = begun ? std::move(*begun) : differences_along(direction);
+  std::optional<Trial> rough_pass;
+  while (true) {
+    Trial trial = try_cotangents(differences.derivatives(), direction, precision.tolerance);
+    const Comparison& result = trial.comparison;
+    // If `f` rounds to float16 inside, a tiny step changes nothing and the derivative reads 0. So a
+    // smooth estimate that agreed with the gradient is kept if a later one is far from it.
+    if (rough_pass) {
+      constexpr double far = 8;  // times the earlier estimate's error
+      const Comparison& earlier = rough_pass->comparison;
+      const Comparison drift(trial.derivatives, rough_pass->cotangent, earlier.numeric,
+                             precision.tolerance);
+      if (drift.gap > drift.allowed_gap + far * earlier.error) return *rough_pass;
+    }
+    if (!result.fails() && !trial.has_kink()) {
+      if (result.is_accurate_to(precision.tolerance)) return trial;
+      if (result.is_accurate_to(rough_accuracy)) rough_pass = trial;
+    }
+    // If the gradient is far above the estimate, or the estimate is all error, the steps may have
+    // been too short to move some output.
+    const bool try_coarser =
+        result.fails() ? std::abs(result.analytic) > 2 * result.size : !result.is_accurate_to(1);
+    if (!can_afford(FiniteDifferences::refine_cost)) return trial;
+    if (!differences.refine(try_coarser)) return trial;
+  }
+}
+
+/// Gives the first cotangent under which the comparison fails, or else the balanced one.
+Trial InputCheck::try_cotangents(const Derivatives& derivatives, const Direction& direction,
+                                 double tolerance) const {
+  const Values balanced = balanced_cotangent(derivatives);
+  const double analytic = dot(direction, function.gradient(balanced, input));
+  Trial trial{direction, derivatives, balanced, {derivatives, balanced, analytic, tolerance}};
+  const auto consider = [&](const Values& cotangent, const Comparison& comparison) {
+    if (!comparison.fails() || trial.comparison.fails()) return;
+    trial.cotangent = cotangent;
+    trial.comparison = comparison;
+  };
+  // A weight of 0 times an infinite derivative is NaN, even in a right pullback.
+  const bool any_infinite = std::ranges::any_of(derivatives, &Derivative::is_infinite);
+  if (any_infinite && !std::isfinite(trial.comparison.analytic)) trial.comparison.gap = 0;
+
+  for (size_t which = 0; which < gradients.size(); ++which) {
+    const Values& random = function.cotangents[which];
+    consider(random, {derivatives, random, dot(direction, gradients[which]), tolerance});
+  }
+  if (direction.size() > 1 || any_infinite) return trial;
+  // With the derivatives' own signs no terms cancel, so a wrong factor shows in full.
+  Values aligned = balanced;
+  for (size_t j = 0; j < derivatives.size(); ++j) {
+    aligned[j] = std::copysign(balanced[j], derivatives[j].low);
+  }
+  if (trial.comparison.is_accurate_to(tolerance)) {
+    consider(aligned, compare(trial, aligned, tolerance));
+  }
+  // In a sum, the range that one kink allows could hide a wrong value at another. So kinks are also
+  // compared alone, but only a few, since each costs a backward pass.
+  int kinks_left = 8;
+  for (size_t j = 0; j < derivatives.size() && kinks_left > 0 && !trial.comparison.fails(); ++j) {
+    if (derivatives[j].kind != Derivative::kink) continue;
+    --kinks_left;
+    consider(function.one_hot(j), compare(trial, function.one_hot(j), tolerance));
+  }
+  return trial;
+}
+
+/// A random cotangent, scaled so that every output adds about the same uncertainty. Then an output
+/// that is large, noisy or at a kink cannot hide an error in a small one.
+Values InputCheck::balanced_cotangent(const Derivatives& derivatives) const {
+  const auto uncertainty = [&](const Derivative& d) {
+    return d.error + (d.high - d.low) + precision.target_error * d.size();
   };
   double least = infinity;
-  for (const Slope& slope : slopes) {
-    if (slope.kind != Slope::flat && doubt(slope) > 0) least = std::min(least, doubt(slope));
+  for (const Derivative& d : derivatives) {
+    if (d.kind != Derivative::flat && uncertainty(d) > 0) least = std::min(least, uncertainty(d));
   }
-  Values cotangent = subject.cotangents[0];
-  for (size_t j = 0; j < slopes.size(); ++j) {
-    if (slopes[j].kind == Slope::unknown) {
+  Values cotangent = function.cotangents[0];
+  for (size_t j = 0; j < derivatives.size(); ++j) {
+    const Derivative& d = derivatives[j];
+    if (d.kind == Derivative::unknown) {
       cotangent[j] = 0;
-    } else if (doubt(slopes[j]) > least) {
-      cotangent[j] *= power_of_two_below(std::max(least / doubt(slopes[j]), resolution.lightest));
+    } else if (uncertainty(d) > least) {
+      cotangent[j] *= power_of_two_below(std::max(least / uncertainty(d), precision.min_weight));
     }
   }
   return cotangent;
 }
 
-/// A slope of 0 has no tenth. It counts as checked if the error that could hide is tiny beside the
-/// input's steepest slope, or no more than the rounding of a slope of 1.
-bool Examiner::is_negligible(double allowance, double amount) const {
-  constexpr double tiny_share = 1e-3, most_rounding = 1e-4;
-  return allowance <=
-         std::max(tiny_share * steepest_ * amount, std::min(resolution.tolerance, most_rounding) *
-                                                       std::min(subject.magnitude, amount));
+/// Compares the trial's derivatives with the pullback of another cotangent.
+Comparison InputCheck::compare(const Trial& trial, const Values& cotangent,
+                               double tolerance) const {
+  const double analytic = dot(trial.direction, function.gradient(cotangent, input));
+  return {trial.derivatives, cotangent, analytic, tolerance};
 }
 
-/// Whether outputs that stand still over a step do prove that their slopes are negligible.
-bool Examiner::would_show(double step, const Direction& direction) const {
-  const double hidden = resolution.hidden(subject.magnitude, step);
-  return subject.is_finite() && is_negligible(hidden, direction[0].amount);
+/// Whether the trial would have shown an error in an element that makes up `element_fraction` of
+/// the directional derivative. It also updates `measured_any`.
+bool InputCheck::is_conclusive(const Trial& trial, double element_fraction) {
+  const Comparison plain(trial.derivatives, function.cotangents[0], 0,
+                         precision.tolerance * element_fraction);
+  if (plain.size == 0 && !function.is_finite()) return false;
+  const double amount = max_norm(trial.direction);
+  measured_any |= plain.size > 0 || plain.error <= std::min(function.largest_term, amount);
+  if (std::ranges::any_of(trial.derivatives, &Derivative::is_undefined)) return false;
+  const double error_to_detect = max_undetected_error * element_fraction * trial.comparison.size;
+  return is_negligible(plain.allowed_gap, amount) || trial.comparison.allowed_gap < error_to_detect;
 }
 
-/// Most elements need just one central difference: close agreement with it is no accident.
-bool Examiner::agrees_at_once(const Ladder::Rung& rung, const Direction& direction) const {
-  constexpr double sharpest_curve = 256, widest_bend = 0.25;  // beyond these it may be a kink
-  bool is_close = false;  // to the sum itself, in which terms may cancel
-  for (const int which : {0, 1}) {
-    const Values& cotangent = subject.cotangents[which];
-    double rise = 0, size = 0, bend = 0;
-    for (size_t j = 0; j < cotangent.size(); ++j) {
-      const double term = cotangent[j] * (rung.up[j] - rung.down[j]) / 2;
-      rise += term;
-      size += std::abs(term);
-      bend += std::abs(cotangent[j] * (rung.up[j] + rung.down[j]));
-    }
-    const double miss = std::abs(along(direction, gradients[which]) * rung.step - rise);
-    const bool may_be_kink = !(bend <= std::min(widest_bend, sharpest_curve * rung.step) * size);
-    if (may_be_kink || !std::isfinite(size) || !(miss <= resolution.tolerance * size)) return false;
-    if (size == 0 && !would_show(rung.step, direction)) break;
-    is_close |= miss <= resolution.tolerance * std::abs(rise);
-  }
-  return is_close;
+/// A derivative of 0 has no relative error. It counts as checked if the `gap` that could go unseen
+/// is tiny beside the input's largest gradient, or within the tolerance for a derivative of 1.
+/// `amount` is the length of the direction.
+bool InputCheck::is_negligible(double gap, double amount) const {
+  constexpr double tiny_fraction = 1e-3, float32_tolerance = 1e-4;
+  const double tolerance = std::min(precision.tolerance, float32_tolerance);
+  return gap <= std::max(tiny_fraction * max_gradient_ * amount,
+                         tolerance * std::min(function.largest_term, amount));
 }
 
-Trial Examiner::worst_trial(const Slopes& slopes, const Direction& direction,
-                            double tolerance) const {
-  const Values first = balanced(slopes);
-  const double analytic = along(direction, subject.pull(first, input));
-  Trial worst{direction, slopes, first, {slopes, first, analytic, tolerance}};
-  const auto consider = [&](const Values& cotangent, const Verdict& verdict) {
-    if (!verdict.wrong() || worst.verdict.wrong()) return;
-    worst.cotangent = cotangent;
-    worst.verdict = verdict;
-  };
-  // A weight of 0 makes NaN of an infinite slope, which says nothing about the pullback.
-  const bool steep = std::ranges::any_of(slopes, &Slope::is_steep);
-  if (steep && !std::isfinite(worst.verdict.analytic)) worst.verdict.miss = 0;
-
-  for (const int which : {0, 1}) {
-    const Values& cotangent = subject.cotangents[which];
-    consider(cotangent, {slopes, cotangent, along(direction, gradients[which]), tolerance});
-  }
-  if (direction.size() > 1 || steep) return worst;
-  // No terms cancel under this one, so an error in proportion to the gradient shows in full.
-  Values aligned = first;
-  for (size_t j = 0; j < slopes.size(); ++j) aligned[j] = std::copysign(first[j], slopes[j].low);
-  if (worst.verdict.within(tolerance)) consider(aligned, judge(worst, aligned, tolerance));
-  // In a sum, the room between one kink's sides could hide a wrong value at another.
-  int kinks_left = 8;
-  for (size_t j = 0; j < slopes.size() && kinks_left > 0 && !worst.verdict.wrong(); ++j) {
-    if (slopes[j].kind != Slope::kink) continue;
-    --kinks_left;
-    consider(subject.one_hot(j), judge(worst, subject.one_hot(j), tolerance));
-  }
-  return worst;
+/// Whether the step is so long that an output which it does not move has a negligible derivative.
+bool InputCheck::can_confirm_zero(double step, const Direction& direction) const {
+  const double rounding = precision.rounding_error(function.largest_term, step);
+  return function.is_finite() && is_negligible(rounding, direction[0].amount);
 }
 
-/// Refines the slopes until they confirm the gradient, or can get no better.
-Trial Examiner::settle(const Direction& direction, std::optional<Ladder> begun) const {
-  Ladder steps = begun ? std::move(*begun) : ladder(direction);
-  std::optional<Trial> plausible;
-  while (true) {
-    Trial trial = worst_trial(steps.slopes(), direction, resolution.tolerance);
-    const Verdict& verdict = trial.verdict;
-    // If `f` rounds to float16 inside, a tiny step changes nothing and the slope reads 0. So slopes
-    // that were smooth and agreed with the gradient stand against finer ones that are far off.
-    if (plausible) {
-      constexpr double far_off = 8;
-      const Verdict& then = plausible->verdict;
-      const Verdict now(trial.slopes, plausible->cotangent, then.numeric, resolution.tolerance);
-      if (now.miss > now.allowance + far_off * then.error) return *plausible;
-    }
-    if (!verdict.wrong() && !trial.has_kink()) {
-      if (verdict.within(resolution.tolerance)) return trial;
-      if (verdict.within(well_known)) plausible = trial;
-    }
-    // Only a slope that has not shown itself yet could clear a gradient that is plainly too large.
-    const bool may_hide =
-        verdict.wrong() ? std::abs(verdict.analytic) > 2 * verdict.size : !verdict.within(1);
-    if (!can_afford(Ladder::evaluations_to_refine) || !steps.refine(may_hide)) return trial;
-  }
-}
-
-/// Whether an error in one element would have shown, where that element makes up `share` of the
-/// direction. It also notes what the trial did reach.
-bool Examiner::is_sharp(const Trial& trial, double share) {
-  const Verdict usual(trial.slopes, subject.cotangents[0], 0, resolution.tolerance * share);
-  if (usual.size == 0 && !subject.is_finite()) return false;
-  const double amount = longest(trial.direction);
-  measured |= usual.size > 0 || usual.error <= std::min(subject.magnitude, amount);
-  return std::ranges::none_of(trial.slopes, &Slope::is_undefined) &&
-         (is_negligible(usual.allowance, amount) ||
-          trial.verdict.allowance < coarsest_check * share * trial.verdict.size);
-}
-
-void Examiner::check_element(int64_t element, bool thorough) {
-  if (!std::isfinite(x.values[element]) || judged_.contains(element)) return;
-  const Direction own{{element, power_of_two_below(x.scale(element))}};
-  Ladder steps = ladder(own);
-  const Ladder::Rung& quick = steps.rung(resolution.quick_rung);
-  stepped |= count_finite(quick.up) + count_finite(quick.down) > 0;
-  if (!thorough && agrees_at_once(quick, own)) {
-    measured = true;
-    if (!is_half(resolution.dtype)) return;  // whose rounding can match a gradient a tenth off
-    const Trial trial = settle(own, std::move(steps));
-    unchecked += trial.verdict.wrong() || !is_sharp(trial, 1) ? 1 : 0;
-    return;
-  }
-  judged_.insert(element);
-  // Where terms cancel, the gradient and the rises are both rounding, and need not agree.
-  constexpr double roundings = 32;
-  const double noise = roundings * resolution.epsilon * std::min(subject.magnitude, own[0].amount);
-  const auto& [step, up, down] = steps.rung(resolution.first_rung);
-  const auto is_noise = [&](double change) { return std::abs(change) < noise; };
-  if (std::ranges::all_of(up, is_noise) && std::ranges::all_of(down, is_noise) &&
-      is_noise(along(own, gradients[0])) && !is_half(resolution.dtype) && would_show(step, own)) {
-    measured = true;
-    return;
-  }
-  Trial trial = settle(own, std::move(steps));
-
-  constexpr double tiny = 0x1p-20;  // an element this small need not be at the function's scale
-  if (own[0].amount < tiny && !trial.verdict.within(well_known / 10)) {
-    Trial wide = settle({{element, 1}});
-    if (wide.verdict.within(well_known / 10)) trial = std::move(wide);
-  }
-  // Rounding errors can line up by chance and pass for a slope, but not on two ladders. So a near
-  // miss is tried again, with steps that share no rung with the first.
-  constexpr double other_steps = 23 / 32.0;
-  const Verdict& verdict = trial.verdict;
-  const bool is_near =
-      verdict.miss < std::max(verdict.allowance / well_known, verdict.size * well_known);
-  if (verdict.wrong() && is_near && can_afford(Ladder::usual_evaluations)) {
-    trial = settle({{element, trial.direction[0].amount * other_steps}});
-  }
-  if (!is_sharp(trial, 1) && !trial.verdict.wrong()) ++unchecked;
-  if (trial.verdict.wrong()) return add_fault(trial);
-  const auto gap = [](const Slope& s) {
-    return s.has_sides() && !s.is_undefined() ? s.high - s.low : -1;
-  };
-  const auto widest = std::ranges::max_element(trial.slopes, {}, gap);
-  if (gap(*widest) >= 0) kinks.push_back(finding(trial, widest - trial.slopes.begin()));
-}
-
-/// Halves the outputs until one is left. This takes pullbacks, but no evaluation of the function.
-int64_t Examiner::worst_output(const Trial& trial, double tolerance) const {
-  const Slopes& slopes = trial.slopes;
-  double analytic = trial.verdict.analytic;
-  const int64_t steepest = std::ranges::max_element(slopes, {}, &Slope::size) - slopes.begin();
+/// Bisects the outputs for one whose derivative is wrong. This takes backward passes, but no
+/// evaluations of the function. It needs a linear pullback, and otherwise gives the steepest.
+int64_t InputCheck::worst_output(const Trial& trial, double tolerance) const {
+  const Derivatives& all = trial.derivatives;
+  double analytic = trial.comparison.analytic;
+  const int64_t steepest = std::ranges::max_element(all, {}, &Derivative::size) - all.begin();
   if (!std::isfinite(analytic) || !is_linear()) return steepest;
-  Direction outputs;
+  Direction outputs;  // the cotangent, as a sparse vector
   for (const double weight : trial.cotangent) outputs.push_back({std::ssize(outputs), weight});
-  const auto cotangent_of = [&](const Direction& some) {
-    Values cotangent(slopes.size());
-    for (const auto& [output, weight] : some) cotangent[output] = weight;
+  const auto to_dense = [&](const Direction& part) {
+    Values cotangent(all.size());
+    for (const auto& [output, weight] : part) cotangent[output] = weight;
     return cotangent;
   };
-  const auto moves = [&](Move output) { return slopes[output.element].kind != Slope::flat; };
-  return bisect(outputs, moves, [&](const Direction& first, const Direction& rest) {
-    const Verdict front = judge(trial, cotangent_of(first), tolerance);
-    const Verdict back(slopes, cotangent_of(rest), analytic - front.analytic, tolerance);
-    const bool is_nearer = front.miss * back.allowance >= back.miss * front.allowance;
-    const bool in_front = front.wrong() || (!back.wrong() && is_nearer);
+  const auto changes = [&](Component c) { return all[c.element].kind != Derivative::flat; };
+  return bisect(outputs, changes, [&](const Direction& first, const Direction& rest) {
+    const Comparison front = compare(trial, to_dense(first), tolerance);
+    const Comparison back(all, to_dense(rest), analytic - front.analytic, tolerance);
+    const bool front_is_worse = front.gap * back.allowed_gap >= back.gap * front.allowed_gap;
+    const bool in_front = front.fails() || (!back.fails() && front_is_worse);
     analytic = (in_front ? front : back).analytic;
     return in_front;
   });
 }
 
-/// One entry of the Jacobian or, along several elements, their mean.
-Finding Examiner::finding(const Trial& trial, int64_t output) const {
-  const Slope& slope = trial.slopes[output];
-  const double length = length_of(trial.direction);
-  Finding found = subject.locate(output);
-  found.input = input;
-  found.index = unravel(trial.direction[0].element, x.shape);
-  found.analytic = judge(trial, subject.one_hot(output), 0).analytic / length;
-  found.numeric = slope.kind == Slope::unknown ? not_a_number : slope.middle() / length;
-  found.error = slope.error / length;
-  found.left = slope.left / length;
-  found.right = slope.right / length;
-  return found;
+/// One entry of the Jacobian or, for a direction of several elements, a weighted mean of entries.
+Finding InputCheck::jacobian_entry(const Trial& trial, int64_t output) const {
+  const Derivative& numeric = trial.derivatives[output];
+  const double length = l1_norm(trial.direction);
+  Finding entry = function.locate_output(output);
+  entry.input = input;
+  entry.index = unravel(trial.direction[0].element, x.shape);
+  entry.analytic = compare(trial, function.one_hot(output), 0).analytic / length;
+  entry.numeric = numeric.kind == Derivative::unknown ? not_a_number : numeric.midpoint() / length;
+  entry.error = numeric.error / length;
+  entry.left = numeric.left / length;
+  entry.right = numeric.right / length;
+  return entry;
 }
 
-void Examiner::add_fault(const Trial& trial) {
-  const double tolerance = resolution.tolerance, length = length_of(trial.direction);
+void InputCheck::add_failure(const Trial& trial) {
+  const double tolerance = precision.tolerance, length = l1_norm(trial.direction);
   const int64_t output = worst_output(trial, tolerance);
-  Finding found = finding(trial, output);
-  // An entry of the Jacobian means most to a reader. Where that is right on its own, the whole
-  // cotangent's result is shown, in proportion.
-  const Verdict entry(trial.slopes, subject.one_hot(output), found.analytic * length, tolerance);
-  if (!entry.wrong() && trial.cotangent[output] != 0) {
-    found.analytic = trial.verdict.analytic / trial.cotangent[output] / length;
-    found.numeric = trial.verdict.numeric / trial.cotangent[output] / length;
+  Finding entry = jacobian_entry(trial, output);
+  // A nonlinear pullback can be right for a one-hot cotangent. The report then shows the comparison
+  // that did fail, divided by this output's weight.
+  const Comparison alone(trial.derivatives, function.one_hot(output), entry.analytic * length,
+                         tolerance);
+  if (!alone.fails() && trial.cotangent[output] != 0) {
+    entry.analytic = trial.comparison.analytic / trial.cotangent[output] / length;
+    entry.numeric = trial.comparison.numeric / trial.cotangent[output] / length;
   }
   const int64_t element = trial.direction[0].element;
-  const Verdict usual(trial.slopes, subject.cotangents[0], 0, tolerance);
-  faults.push_back({found, element, usual.numeric / length, usual.allowance / length});
-  if (!first_fault) first_fault = trial;
+  const Comparison plain(trial.derivatives, function.cotangents[0], 0, tolerance);
+  failures.push_back({entry, element, plain.numeric / length, plain.allowed_gap / length});
+  if (!first_failure) first_failure = trial;
 }
 
-bool Examiner::is_linear(bool if_positive) const {
-  Values cotangent = subject.cotangents[0];
-  for (double& u : cotangent) u = if_positive ? std::abs(u) : u;
-  const Values once = subject.pull(cotangent, input);
-  const double factor = if_positive ? 2 : -2;
-  for (double& u : cotangent) u *= factor;
-  Values gap = subject.pull(cotangent, input);
-  for (size_t i = 0; i < gap.size(); ++i) gap[i] -= factor * once[i];
-  return largest(gap) <= resolution.tolerance * largest(once);
+bool InputCheck::is_linear(Signs signs) const {
+  Values cotangent = function.cotangents[0];
+  for (double& weight : cotangent) weight = signs == Signs::positive ? std::abs(weight) : weight;
+  const Values unscaled = function.gradient(cotangent, input);
+  const double factor = signs == Signs::positive ? 2 : -2;
+  for (double& weight : cotangent) weight *= factor;
+  Values residual = function.gradient(cotangent, input);
+  for (size_t i = 0; i < residual.size(); ++i) residual[i] -= factor * unscaled[i];
+  return max_finite_abs(residual) <= precision.tolerance * max_finite_abs(unscaled);
 }
 
-// The pullback must jump a hair away from the point. Then it is cleared if every recorded step is
-// right, or if the gradients there fail the same test, which at a lone kink they would not.
-bool Examiner::faults_may_be_ties() const {
-  const auto is_finite = [](const Fault& fault) { return std::isfinite(fault.finding.analytic); };
-  if (!std::ranges::all_of(faults, is_finite)) return false;
-  const auto& [direction, slopes, cotangent, verdict] = *first_fault;
-  constexpr int most_draws = 32, fewest_draws = 8;
+// Samples the gradient at points very close by. At a tie, it jumps between them. Also, either every
+// op passes on its own, or some samples fail as the point did, which at a lone kink they would not.
+bool InputCheck::failures_may_be_ties() const {
+  const auto is_finite = [](const Failure& f) { return std::isfinite(f.finding.analytic); };
+  if (!std::ranges::all_of(failures, is_finite)) return false;
+  const auto& [direction, derivatives, cotangent, comparison] = *first_failure;
+  const int samples = is_large() ? 8 : 32;  // each costs an evaluation
   double low = infinity, high = -infinity;
   bool some_fail = false;
-  for (int draw = 0; draw < (is_large() ? fewest_draws : most_draws); ++draw) {
-    // Every other time the element moves less than the rest, which puts it amid a tie.
-    const auto run = subject.try_run(subject.nudged([&](int i, int64_t element) {
-      const bool lags = draw % 2 == 0 && i == input && element == faults[0].element;
-      return resolution.hair * dice_.sign() * dice_.size() * (lags ? 0.25 : 1);
+  for (int sample = 0; sample < samples; ++sample) {
+    // In every other sample the failed element moves less, which puts it between its tied partners.
+    const auto nearby = function.try_evaluate(function.shifted_inputs([&](int i, int64_t element) {
+      const bool moves_less = sample % 2 == 0 && i == input && element == failures[0].element;
+      return precision.tie_shift * rng_.sign() * rng_.magnitude() * (moves_less ? 0.25 : 1);
     }));
-    if (!run) continue;
-    const double nearby = along(direction, subject.pull(*run, cotangent, input));
-    some_fail |= Verdict(slopes, cotangent, nearby, resolution.tolerance).wrong();
-    low = std::min(low, nearby);
-    high = std::max(high, nearby);
+    if (!nearby) continue;
+    const double analytic = dot(direction, function.gradient(*nearby, cotangent, input));
+    some_fail |= Comparison(derivatives, cotangent, analytic, precision.tolerance).fails();
+    low = std::min(low, analytic);
+    high = std::max(high, analytic);
   }
-  const double beyond = std::max(low - verdict.analytic, verdict.analytic - high);
-  const bool jumps = high - low > verdict.allowance;
-  return jumps && (blame.all_are_right || (some_fail && beyond <= high - low + verdict.allowance));
+  const bool jumps = high - low > comparison.allowed_gap;
+  const double outside = std::max(low - comparison.analytic, comparison.analytic - high);
+  const bool is_near_samples = outside <= high - low + comparison.allowed_gap;
+  return jumps && (culprit.all_ops_pass || (some_fail && is_near_samples));
 }
 
 }  // namespace pullback::check

@@ -1,160 +1,184 @@
-// Chooses the elements to judge: all of a small input, and in a large one those that random
-// directions lead to. A direction only points at a suspect; its own ladder decides.
+// Chooses the elements to check. In a small input that is all of them. In a large one, it compares
+// derivatives along random directions and bisects a direction that fails. That only gives a
+// suspect: the check of that element alone decides.
 #include "autograd/check/input_check.h"
 
 namespace pullback::check {
 namespace {
 
-/// An input is small up to this many elements, and this many entries of its Jacobian.
-constexpr int64_t most_elements = 2048, most_entries = 1 << 23;
-/// Of a large input's 200 evaluations. The rest are for `faults_may_be_ties`.
-constexpr int64_t search_evaluations = 160, blame_evaluations = 20;
+/// Checking every element costs two evaluations or more for each. An input is small enough for that
+/// up to `max_elements`, unless the Jacobian is too large and it has more than `always_small`.
+constexpr int64_t max_elements = 2048, max_jacobian_entries = 1 << 23, always_small = 64;
+/// A large input is promised under 200 evaluations. The rest are for `failures_may_be_ties`.
+constexpr int64_t search_budget = 160, culprit_budget = 20;
+constexpr int typical_cost = FiniteDifferences::typical_cost;
 
-/// The element with most of `total`, which `measure` finds in a part of the direction. An output
-/// most often depends on few elements, which its `row` of the Jacobian names.
+/// Bisects for the element that contributes most to `total`, where `measure(part)` is what a part
+/// of the direction contributes. An output often depends on few elements, so the first cut is
+/// between the zeros and the rest of its row of the Jacobian.
 template <class Measure>
-int64_t find_share(const Direction& direction, const Values& row, double total,
-                   const Measure& measure) {
-  const auto is_named = [&](Move move) { return row[move.element] != 0; };
-  return bisect(direction, is_named, [&](const Direction& front, const Direction&) {
-    const double share = measure(front);
-    const bool in_front = !(std::abs(share) < std::abs(total - share));
-    total = in_front ? share : total - share;
+int64_t find_main_contributor(const Direction& direction, const Values& jacobian_row, double total,
+                              const Measure& measure) {
+  const auto affects_output = [&](Component c) { return jacobian_row[c.element] != 0; };
+  return bisect(direction, affects_output, [&](const Direction& front, const Direction&) {
+    const double front_total = measure(front);
+    const bool in_front = !(std::abs(front_total) < std::abs(total - front_total));
+    total = in_front ? front_total : total - front_total;
     return in_front;
   });
 }
 
 }  // namespace
 
-Examiner::Examiner(const Subject& subject, int input, Dice& dice, bool stop_at_kink)
-    : subject(subject),
+InputCheck::InputCheck(const FunctionUnderTest& function, int input, Rng& rng, AtKink at_kink)
+    : function(function),
       input(input),
-      x(subject.base.xs[input]),
-      gradients{subject.pull(subject.cotangents[0], input),
-                subject.pull(subject.cotangents[1], input)},
-      resolution(Resolution::of(DType::float64)),
-      dice_(dice),
-      steepest_(largest(gradients[0])) {
-  const int64_t count = std::ssize(x.values), outputs = std::ssize(subject.base.y);
+      x(function.base.inputs[input]),
+      gradients{function.gradient(function.cotangents[0], input),
+                function.gradient(function.cotangents[1], input)},
+      precision(Precision::of(DType::float64)),
+      rng_(rng),
+      max_gradient_(max_finite_abs(gradients[0])) {
+  const int64_t count = std::ssize(x.values), outputs = std::ssize(function.base.y);
   if (count == 0 || outputs == 0) return;
-  resolution = Resolution::of(subject.narrowest(input, x.values, random_direction(true, false)));
+  precision = Precision::of(function.narrowest_dtype(
+      input, x.values, random_direction(Scaling::relative, Signs::positive)));
   unchecked = count - count_finite(x.values);
 
-  constexpr int64_t always_small = 64;
-  if (count <= most_elements && (count <= always_small || count * outputs <= most_entries)) {
+  if (count <= max_elements && (count <= always_small || count * outputs <= max_jacobian_entries)) {
     for (int64_t i = 0; i < count; ++i) check_element(i);
-    // One difference says little about an output that is far smaller than its neighbours, or one
-    // that swallowed the step.
-    if (faults.empty()) follow(random_direction(true, true));
-    if (faults.empty() && unchecked > 0) check_as_a_whole();
+    // The quick test can miss an output that is tiny beside the others, or that its step did not
+    // move. One direction with the full method covers those.
+    if (failures.empty()) {
+      check_direction(random_direction(Scaling::relative, Signs::random), AtKink::go_on);
+    }
+    if (failures.empty() && unchecked > 0) check_average();
   } else {
-    search_large(stop_at_kink);
+    search_large_input(at_kink);
   }
-  if (first_fault) blame = find_blame(*first_fault);
+  if (first_failure) culprit = find_culprit(*first_failure);
 }
 
-void Examiner::search_large(bool stop_at_kink) {
+void InputCheck::search_large_input(AtKink at_kink) {
   const int64_t count = std::ssize(x.values);
-  limit_ = subject.evaluations + search_evaluations;
-  int64_t not_finite = 0;  // gradients, of which the first two are judged
+  evaluation_limit_ = function.evaluations + search_budget;
+  // Directions leave out the elements whose gradient is not finite. The budget covers only a few.
+  constexpr int64_t max_not_finite = 2;
+  int64_t not_finite = 0;
   for (int64_t i = 0; i < count; ++i) {
     if (!std::isfinite(x.values[i]) || std::isfinite(gradients[0][i])) continue;
-    not_finite++ < 2 ? check_element(i) : void(++unchecked);
+    if (++not_finite <= max_not_finite) check_element(i);
   }
-  const auto goes_on = [&] { return !stop_at_kink || kinks.empty(); };
-  complete = follow(random_direction(true, false), stop_at_kink);
-  if (faults.empty() && goes_on()) complete &= follow(random_direction(false, true), stop_at_kink);
-  for (const int64_t i : {int64_t{0}, count - 1, dice_.below(count), dice_.below(count)}) {
-    if (goes_on() && can_afford(Ladder::usual_evaluations)) check_element(i);
+  unchecked += std::max<int64_t>(not_finite - max_not_finite, 0);
+
+  const auto goes_on = [&] { return at_kink == AtKink::go_on || kinks.empty(); };
+  covered_all = check_direction(random_direction(Scaling::relative, Signs::positive), at_kink);
+  if (failures.empty() && goes_on()) {
+    covered_all &= check_direction(random_direction(Scaling::uniform, Signs::random), at_kink);
   }
-  if (faults.empty() && goes_on() && !(complete && has_sharp_direction_)) {
+  // Both ends, where a wrong loop bound shows, and two elements at random are checked alone.
+  for (const int64_t i :
+       {int64_t{0}, count - 1, rng_.index_below(count), rng_.index_below(count)}) {
+    if (goes_on() && can_afford(typical_cost)) check_element(i);
+  }
+  if (failures.empty() && goes_on() && !(covered_all && has_conclusive_direction_)) {
     unchecked = count;
-    check_as_a_whole();
+    check_average();
   }
-  complete &= not_finite <= 2 && goes_on();
-  limit_ += blame_evaluations;
+  covered_all &= not_finite <= max_not_finite && goes_on();
+  evaluation_limit_ += culprit_budget;
 }
 
-/// A relative direction moves each element in proportion to its size, and so never across zero. The
-/// other kind moves all alike, and so gives small elements their say.
-Direction Examiner::random_direction(bool relative, bool with_signs) {
+/// A relative direction moves each element in proportion to its size, so short steps do not cross
+/// zero. A uniform one moves all about equally, so errors at small elements show too.
+Direction InputCheck::random_direction(Scaling scaling, Signs signs) {
   Direction direction;
   for (int64_t i = 0; i < std::ssize(x.values); ++i) {
     if (!std::isfinite(x.values[i]) || !std::isfinite(gradients[0][i])) continue;
-    const double sign = with_signs ? dice_.sign() : 1;
-    direction.push_back({i, sign * (relative ? x.scale(i) : x.typical) * dice_.size()});
+    const double sign = signs == Signs::random ? rng_.sign() : 1;
+    const double scale = scaling == Scaling::relative ? x.scale(i) : x.median;
+    direction.push_back({i, sign * scale * rng_.magnitude()});
   }
   return direction;
 }
 
-/// The element whose analytic derivative departs most from the slope of one output.
-int64_t Examiner::narrow(const Ladder& whole, const Trial& trial, int64_t output) const {
-  const Slope& slope = trial.slopes[output];
-  const auto difference = [&](const Ladder::Rung& rung) {
-    const double right = rung.up[output] / rung.step, left = -rung.down[output] / rung.step;
-    if (std::isfinite(slope.left) == std::isfinite(slope.right)) return (left + right) / 2;
-    return std::isfinite(slope.left) ? left : right;
-  };
-  // The step that is best for the whole direction will do for its parts.
-  const int best = std::ranges::min_element(whole.rungs(), {}, [&](const auto& rung) {
-                     return std::fmin(std::abs(difference(rung.second) - slope.middle()), infinity);
-                   })->first;
-  const Values row = subject.pull(subject.one_hot(output), input);
-  const double total = along(trial.direction, row) - slope.middle();
-  return find_share(trial.direction, row, total, [&](const Direction& part) {
-    if (!can_afford(Ladder::usual_evaluations / 2)) return 0.0;
-    return along(part, row) - difference(ladder(part).rung(best));
-  });
-}
-
-int64_t Examiner::find_kink(const Direction& direction, int64_t output) const {
-  const auto bend = [&](const Direction& part) {
-    const Ladder::Rung rung = ladder(part).rung(resolution.quick_rung);
-    return rung.up[output] + rung.down[output];
-  };
-  return find_share(direction, subject.pull(subject.one_hot(output), input), bend(direction), bend);
-}
-
-/// Judges the direction's suspects in turn, and tells whether the rest of it then agrees.
-bool Examiner::follow(Direction direction, bool wants_kink) {
-  // A single element's error is a small part of the whole, so little is put down to rounding here.
-  const double tolerance = 4 * resolution.epsilon;
-  constexpr size_t most_rungs = 11;
+/// While the directional derivative is wrong, finds the element responsible, checks it alone and
+/// drops it from the direction. Tells whether the rest of the direction passed in the end.
+bool InputCheck::check_direction(Direction direction, AtKink at_kink) {
+  // One element's error is a small part of the sum, and the usual tolerance would hide it.
+  const double tolerance = 4 * precision.epsilon;
+  constexpr size_t max_levels = 11;  // the first five and three refinements, to spare the budget
   while (true) {
-    std::erase_if(direction, [&](Move move) { return judged_.contains(move.element); });
+    std::erase_if(direction, [&](Component c) { return thoroughly_checked_.contains(c.element); });
     if (direction.empty()) return true;
-    if (!can_afford(Ladder::usual_evaluations)) return false;
-    Ladder steps = ladder(direction);
-    while (steps.rungs().size() < most_rungs && can_afford(Ladder::usual_evaluations) &&
-           steps.refine()) {
+    if (!can_afford(typical_cost)) return false;
+    FiniteDifferences differences = differences_along(direction);
+    while (differences.levels().size() < max_levels && can_afford(typical_cost)) {
+      if (!differences.refine()) break;
     }
-    const Trial trial = worst_trial(steps.slopes(), direction, tolerance);
-    if (!trial.verdict.wrong()) {
-      has_sharp_direction_ |= is_sharp(trial, 1 / std::sqrt(direction.size()));
-      const auto kink = std::ranges::find(trial.slopes, Slope::kink, &Slope::kind);
-      if (wants_kink && kink != trial.slopes.end() && can_afford(search_evaluations / 2)) {
-        check_element(find_kink(direction, kink - trial.slopes.begin()), true);
+    const Trial trial = try_cotangents(differences.derivatives(), direction, tolerance);
+    if (!trial.comparison.fails()) {
+      // Each of n terms with random signs is about 1 / sqrt(n) of their sum.
+      has_conclusive_direction_ |= is_conclusive(trial, 1 / std::sqrt(direction.size()));
+      const Derivatives& all = trial.derivatives;
+      const auto kink = std::ranges::find(all, Derivative::kink, &Derivative::kind);
+      if (at_kink == AtKink::stop && kink != all.end() && can_afford(search_budget / 2)) {
+        check_element(find_kink(direction, kink - all.begin()), Effort::thorough);
       }
       return true;
     }
-    const size_t known = faults.size();
-    check_element(narrow(steps, trial, worst_output(trial, tolerance)), true);
-    if (faults.size() == known) return false;
+    const size_t failures_before = failures.size();
+    const int64_t output = worst_output(trial, tolerance);
+    check_element(find_wrong_element(differences, trial, output), Effort::thorough);
+    if (failures.size() == failures_before) return false;
   }
 }
 
-/// In a long, noisy sum each element's slope is lost in rounding, but all together are not.
-void Examiner::check_as_a_whole() {
-  Direction direction = random_direction(false, true);
-  if (direction.size() < 2 || !can_afford(Ladder::usual_evaluations / 2)) return;
-  // Uphill for every element, so that an error which they share adds up.
+/// The element that contributes most to the error in one output's directional derivative.
+int64_t InputCheck::find_wrong_element(const FiniteDifferences& whole, const Trial& trial,
+                                       int64_t output) const {
+  const Derivative& numeric = trial.derivatives[output];
+  const auto quotient = [&](const FiniteDifferences::Level& level) {
+    const double right = level.up[output] / level.step, left = -level.down[output] / level.step;
+    if (std::isfinite(numeric.left) == std::isfinite(numeric.right)) return (left + right) / 2;
+    return std::isfinite(numeric.left) ? left : right;
+  };
+  // Each part is measured with one step: the one that was most accurate for the whole direction.
+  const auto level_error = [&](const auto& entry) {
+    return std::fmin(std::abs(quotient(entry.second) - numeric.midpoint()), infinity);  // not NaN
+  };
+  const int best_level = std::ranges::min_element(whole.levels(), {}, level_error)->first;
+  const Values row = function.gradient(function.one_hot(output), input);
+  const double total_error = dot(trial.direction, row) - numeric.midpoint();
+  return find_main_contributor(trial.direction, row, total_error, [&](const Direction& part) {
+    if (!can_afford(typical_cost / 2)) return 0.0;
+    return dot(part, row) - quotient(differences_along(part).level(best_level));
+  });
+}
+
+/// The element that contributes most to one output's second difference, which is large at a kink.
+int64_t InputCheck::find_kink(const Direction& direction, int64_t output) const {
+  const auto second_difference = [&](const Direction& part) {
+    const FiniteDifferences::Level level = differences_along(part).level(precision.single_level);
+    return level.up[output] + level.down[output];
+  };
+  return find_main_contributor(direction, function.gradient(function.one_hot(output), input),
+                               second_difference(direction), second_difference);
+}
+
+/// Looks for an error that all the elements share. In a long sum, the effect of each element can be
+/// lost in rounding error while that of all together is not.
+void InputCheck::check_average() {
+  Direction direction = random_direction(Scaling::uniform, Signs::random);
+  if (direction.size() < 2 || !can_afford(typical_cost / 2)) return;
+  // Every element moves uphill, so that their errors add up instead of cancelling.
   for (auto& [element, amount] : direction) amount = std::copysign(amount, gradients[0][element]);
-  const Trial trial = settle(direction);
-  constexpr double clear_miss = 4;  // allowances, since no second ladder confirms this one
-  const Verdict& verdict = trial.verdict;
-  if (is_sharp(trial, 1) && !trial.has_kink() && verdict.miss > clear_miss * verdict.allowance) {
-    add_fault(trial);
-    complete = false;
+  const Trial trial = run_trial(direction);
+  constexpr double margin = 4;  // because no second trial confirms this failure
+  const Comparison& result = trial.comparison;
+  if (is_conclusive(trial) && !trial.has_kink() && result.gap > margin * result.allowed_gap) {
+    add_failure(trial);
+    covered_all = false;
   }
 }
 

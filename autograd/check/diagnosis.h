@@ -1,12 +1,12 @@
-// Puts an input's faults into words. Nothing here changes the verdict.
+// Puts an input's failures into words. Nothing here changes whether the check passes.
 #pragma once
 
 #include "autograd/check/input_check.h"
 
 namespace pullback::check {
 
-/// The lines of a diagnosis. `name` is the input's.
-std::string explain(const Examiner& examiner, const std::string& name,
-                    const std::vector<std::string>& output_names);
+/// The lines of the message for a check that has failures.
+std::string diagnose(const InputCheck& check, const std::string& input_name,
+                     const std::vector<std::string>& output_names);
 
 }  // namespace pullback::check

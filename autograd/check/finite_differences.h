@@ -1,8 +1,9 @@
-// The slopes of a curve t -> y(t) at 0, each with a bound on its own error.
+// Numerical derivatives of a curve t -> y(t) at t = 0, each with an estimate of its own error.
 //
-// No single step suits every function, so a ladder holds differences at steps that shrink by about
-// 4 a rung. Extrapolation removes their leading errors, and what still differs from one rung to the
-// next measures what is left, be it curvature, a nearby kink or rounding.
+// A long step has truncation error, a short one has rounding error, and no one step size suits
+// every function. So differences are taken at several levels: level n has a step of about 4^-n / 2.
+// Richardson extrapolation removes the leading truncation errors, and the disagreement between
+// neighbouring levels measures the error that is left.
 #pragma once
 
 #include <functional>
@@ -12,103 +13,104 @@
 
 namespace pullback::check {
 
-/// What the narrowest float type inside a function allows.
-struct Resolution {
-  static Resolution of(DType dtype);
+/// The tolerances and step sizes that suit the narrowest float type inside a function.
+struct Precision {
+  static Precision of(DType dtype);
 
-  /// The largest slope that the rounding of terms of this magnitude could swallow over a step.
-  double hidden(double magnitude, double step) const { return 4 * epsilon * magnitude / step; }
+  /// A bound on the rounding error of a difference quotient whose terms have this magnitude.
+  double rounding_error(double term, double step) const { return 4 * epsilon * term / step; }
 
   DType dtype;
-  double epsilon;    // the spacing of floats at 1
-  double tolerance;  // a relative error in a gradient that is put down to rounding
-  double goal;       // a relative error in a slope that needs no refining
-  double lightest;   // the least weight of an output that does not underflow in a pullback
-  double hair;       // a relative move that breaks a tie, and changes little else
-  double nudge;      // a relative move that leaves a kink outside most rungs
-  int first_rung;    // the coarsest of a new ladder
-  int quick_rung;    // the best guess at a single step
-  int last_rung;
+  double epsilon;       // the spacing of floats at 1
+  double tolerance;     // the relative error that a right gradient may have
+  double target_error;  // the relative error at which a numerical derivative needs no refining
+  double min_weight;    // the least factor on a cotangent that does not underflow in a pullback
+  double tie_shift;     // a relative move of the inputs that breaks a tie and changes little else
+  double kink_shift;    // a relative move after which most steps no longer cross a kink
+  int first_level;      // the coarsest of the levels that are tried first
+  int single_level;     // the best guess if only one step is taken
+  int finest_level;
 };
 
-/// The slope of one output.
-struct Slope {
+/// The numerical derivative of one output.
+struct Derivative {
   enum Kind : char {
-    flat,     // the output does not move
-    smooth,   // one slope
-    stepped,  // flat nearby, but a fine staircase from afar: either slope is right
-    kink,     // two slopes, or one where the other side jumps or is not defined
-    unknown,  // no finite slope on either side
+    flat,       // the output does not change
+    smooth,     // the left and right derivatives agree
+    quantised,  // flat over short steps and sloped over long ones: 0 and that slope are both right
+    kink,       // the left and right derivatives differ, or only one of them is finite
+    unknown,    // neither of them is finite
   };
-  double middle() const { return low / 2 + high / 2; }
+  double midpoint() const { return low / 2 + high / 2; }
   double size() const { return std::max(std::abs(low), std::abs(high)); }
-  bool has_sides() const { return kind == kink || kind == unknown; }
-  bool is_steep() const { return std::isinf(left) || std::isinf(right); }
+  bool is_nonsmooth() const { return kind == kink || kind == unknown; }
+  bool is_infinite() const { return std::isinf(left) || std::isinf(right); }
   bool is_undefined() const { return std::isnan(left) && std::isnan(right); }
 
   Kind kind = flat;
-  bool settled = false;  // more rungs would not improve it
-  double left = 0, right = 0;
-  double low = 0, high = 0;  // a right derivative is between these, give or take `error`
+  bool converged = false;      // whether it needs no more levels
+  double left = 0, right = 0;  // the one-sided derivatives
+  double low = 0, high = 0;    // a correct analytic value is between these, give or take `error`
   double error = 0;
 };
-using Slopes = std::vector<Slope>;
+using Derivatives = std::vector<Derivative>;
 
-class Ladder {
+/// The differences of one curve. Each level is evaluated when it is first needed.
+class FiniteDifferences {
  public:
-  /// y(t), or nothing where it is not defined.
+  /// Gives y(t), or an empty vector where that is not defined.
   using Curve = std::function<Values(double t)>;
-  struct Setup {
-    Resolution resolution;
-    /// The size of the largest terms behind y, whose rounding can swallow a small change.
-    double magnitude;
-    /// The largest t to try. At t = 1, the input has moved by about its own size.
-    double reach = 0.5;
-    /// Whether the input takes each step without rounding.
-    bool exact_steps = false;
+  struct Options {
+    Precision precision;
+    double largest_term;  // of those that y is computed from, which sets its rounding error
+    double max_step;      // at t = 1, the input has moved by about its own size
+    bool exact_steps;     // whether a step is added to the input without rounding
   };
-  /// The rises from y(0) at t = step and t = -step.
-  struct Rung {
+  /// For each output, up = y(step) - y(0) and down = y(-step) - y(0).
+  struct Level {
     double step;
     Values up, down;
   };
 
-  static constexpr int evaluations_to_refine = 4, usual_evaluations = 24;
+  /// Costs in evaluations of the curve: of one `refine`, and of a typical derivative.
+  static constexpr int refine_cost = 4, typical_cost = 24;
 
-  Ladder(Curve curve, const Values& origin, const Setup& setup)
-      : curve_(std::move(curve)), origin_(origin), setup_(setup) {}
+  /// `origin` is y(0), and must outlive this object.
+  FiniteDifferences(Curve curve, const Values& origin, const Options& options)
+      : curve_(std::move(curve)), origin_(origin), options_(options) {}
 
-  const Rung& rung(int number);
-  const std::map<int, Rung>& rungs() const { return rungs_; }
-  /// The slopes that the rungs so far give.
-  const Slopes& slopes();
-  /// Adds rungs where they should sharpen a slope, and tells whether there was such a place. With
-  /// `insist`, it also looks further afield for outputs that have not moved.
-  bool refine(bool insist = false);
+  const Level& level(int number);
+  const std::map<int, Level>& levels() const { return levels_; }
+  /// The best estimates from the levels so far.
+  const Derivatives& derivatives();
+  /// Adds up to two levels, coarser or finer, if they should improve an estimate, and tells whether
+  /// it did. Failing that, `try_coarser` adds coarser ones anyway, to move outputs that look flat.
+  bool refine(bool try_coarser = false);
 
  private:
   Curve curve_;
   const Values& origin_;
-  Setup setup_;
-  std::map<int, Rung> rungs_;
-  Slopes slopes_;
-  size_t rungs_used_ = 0;
+  Options options_;
+  std::map<int, Level> levels_;
+  Derivatives derivatives_;
+  size_t levels_used_ = 0;  // by `derivatives_`
   bool wants_coarser_ = false, wants_finer_ = false;
 };
 
-/// An analytic derivative of the sum of `cotangent * y`, beside what the slopes allow.
-struct Verdict {
-  Verdict(const Slopes& slopes, const Values& cotangent, double analytic, double tolerance);
+/// Compares the analytic derivative of the projection sum(cotangent * y) with the numerical one.
+struct Comparison {
+  Comparison(const Derivatives& derivatives, const Values& cotangent, double analytic,
+             double tolerance);
 
-  bool wrong() const { return !(miss <= allowance); }
-  /// Whether the slopes' own error is small beside them.
-  bool within(double fraction) const { return error <= fraction * size; }
+  /// A gap of NaN fails too.
+  bool fails() const { return !(gap <= allowed_gap); }
+  bool is_accurate_to(double relative_error) const { return error <= relative_error * size; }
 
   double analytic, numeric;
-  double miss;       // how far the analytic value is outside the slopes
-  double error;      // of `numeric`
-  double size;       // of the terms in `numeric`
-  double allowance;  // for `miss`
+  double error;        // of `numeric`
+  double size;         // of the terms in `numeric`, before they cancel
+  double gap;          // how far `analytic` is outside the range that the derivatives allow
+  double allowed_gap;  // `error`, plus the relative tolerance
 };
 
 }  // namespace pullback::check

@@ -1,4 +1,19 @@
-// Checks each input at each order, and gathers the report.
+// The gradient checker. It compares a function's pullback with finite differences of its values.
+//
+// For each order of derivative and each input, in float64 if the function allows it:
+//  1. Draw random cotangents u, which project the outputs y to one number, sum(u * y). The pullback
+//     gives its analytic gradient (function_under_test.cpp).
+//  2. Choose the elements to check: all of a small input, and in a large one those that bisecting
+//     a wrong directional derivative leads to (choose_elements.cpp).
+//  3. Compare each with one central difference (check_element.cpp). If they disagree, extrapolate
+//     from several step sizes, with an error estimate that sets the tolerance and tells a kink
+//     from a smooth point (finite_differences.cpp).
+//  4. After a kink, check again at a point nearby (this file).
+//  5. After a failure, find the op at fault (find_culprit.cpp) and the kind of mistake
+//     (diagnosis.cpp).
+// InputCheck (input_check.h) holds the state of steps 2 and 3. Order n + 1 is checked by treating
+// the pullback of order n as the function. testing.cpp stands apart, with other projects' checks.
+// Each check_* function in this file gives an error message, or "" if all is well.
 #include "pullback/gradcheck.h"
 
 #include "autograd/check/diagnosis.h"
@@ -8,7 +23,8 @@ namespace {
 
 using namespace check;
 
-constexpr int highest_order = 8;
+/// The cost grows exponentially with the order, since each differentiates the whole one before.
+constexpr int max_order = 8;
 
 /// A function at a point, with names for messages.
 struct Problem {
@@ -20,8 +36,8 @@ struct Problem {
 
 std::vector<int> checked_positions(Tensors inputs, const GradcheckOptions& options) {
   const Call call("gradcheck");
-  if (options.order < 1 || options.order > highest_order) {
-    throw ValueError("order must be from 1 to ", highest_order, ", but is ", options.order, ".");
+  if (options.order < 1 || options.order > max_order) {
+    throw ValueError("order must be from 1 to ", max_order, ", but is ", options.order, ".");
   }
   std::vector<int> wrt = options.wrt.value_or(std::vector<int>());
   for (int i = 0; i < std::ssize(inputs) && !options.wrt; ++i) {
@@ -42,8 +58,8 @@ std::vector<int> checked_positions(Tensors inputs, const GradcheckOptions& optio
   return wrt;
 }
 
-/// The floats among `xs`, each in float64 or else in the dtype of its partner in `like`.
-std::vector<Tensor> converted(std::vector<Tensor> xs, Tensors like = {}) {
+/// Casts each float in `xs` to the dtype at the same position in `like`, or by default to float64.
+std::vector<Tensor> cast_floats(std::vector<Tensor> xs, Tensors like = {}) {
   for (size_t i = 0; i < xs.size(); ++i) {
     if (!xs[i] || !is_float(xs[i].dtype())) continue;
     xs[i] = Tensor(xs[i].array().astype(like.empty() ? DType::float64 : like[i].dtype()));
@@ -51,14 +67,13 @@ std::vector<Tensor> converted(std::vector<Tensor> xs, Tensors like = {}) {
   return xs;
 }
 
-/// The pullback, as a function of the inputs and of the cotangents. Checking it checks the next
-/// order.
-Problem next_order(const Problem& problem, const Subject& subject) {
-  Problem next{problem.f, subject.inputs, problem.wrt, problem.input_names, {}};
-  const double* cotangent = subject.cotangents[0].data();
-  const std::vector<int>& floats = subject.base.floats;
-  for (const int k : floats) {
-    const Tensor& y = subject.base.ys[k];
+/// Turns the pullback into a function of the inputs and the cotangents, to check the next order.
+Problem next_order(const Problem& problem, const FunctionUnderTest& function) {
+  Problem next{problem.f, function.inputs, problem.wrt, problem.input_names, {}};
+  const double* cotangent = function.cotangents[0].data();
+  const std::vector<int>& float_outputs = function.base.float_outputs;
+  for (const int k : float_outputs) {
+    const Tensor& y = function.base.outputs[k];
     next.wrt.push_back(std::ssize(next.inputs));
     next.inputs.push_back(from_host(cotangent, y));
     next.input_names.push_back("the cotangent of " + problem.output_names[k]);
@@ -67,44 +82,49 @@ Problem next_order(const Problem& problem, const Subject& subject) {
   for (const int i : problem.wrt) {
     next.output_names.push_back("the gradient of " + problem.input_names[i]);
   }
-  next.f = [f = problem.f, wrt = problem.wrt, count = problem.inputs.size(), floats](Tensors all) {
+  const size_t count = problem.inputs.size();
+  next.f = [f = problem.f, wrt = problem.wrt, count, float_outputs](Tensors all) {
     const Outputs results = f(Tensors(all.data(), count));
     std::vector<Tensor> ys, xs;
-    for (const int k : floats) ys.push_back(results.at(k));
+    for (const int k : float_outputs) ys.push_back(results.at(k));
     for (const int i : wrt) xs.push_back(all[i]);
-    return gradients(ys, xs, Tensors(all.data() + count, floats.size()), true);
+    const Tensors cotangents(all.data() + count, float_outputs.size());
+    return gradients(ys, xs, cotangents, /*create_graph=*/true);
   };
   return next;
 }
 
-/// The first place where two results differ by more than this share.
-std::optional<size_t> first_difference(const Values& a, const Values& b, double share) {
+/// The first offset at which two results differ by more than a relative tolerance.
+std::optional<size_t> first_difference(const Values& a, const Values& b, double tolerance) {
   for (size_t i = 0; i < a.size(); ++i) {
     const bool same = i < b.size() && (a[i] == b[i] || (std::isnan(a[i]) && std::isnan(b[i])) ||
-                                       std::abs(a[i] - b[i]) <= share * std::abs(a[i]));
+                                       std::abs(a[i] - b[i]) <= tolerance * std::abs(a[i]));
     if (!same) return i;
   }
   return {};
 }
 
-std::string output_text(const Problem& problem, const Subject& subject, size_t offset) {
-  const Finding place = subject.locate(offset);
-  return text(problem.output_names[place.output], " at ", index_text(place.output_index));
+std::string output_text(const Problem& problem, const FunctionUnderTest& function, size_t offset) {
+  const Finding element = function.locate_output(offset);
+  return text(problem.output_names[element.output], " at ", index_text(element.output_index));
 }
 
-/// Says how a second run differs from the first, if it does.
-std::string unrepeatable(const Problem& problem, const Subject& subject, bool with_pullback) {
-  // Both may add in another order. A pullback that scatters does so the most, often in float32.
-  constexpr double reordered_sum = 0x1p-50, reordered_pullback = 4e-6;
+/// Checks that a second evaluation gives the same outputs, and the same gradients for `inputs`.
+std::string check_repeatable(const Problem& problem, const FunctionUnderTest& function,
+                             const std::vector<int>& inputs = {}) {
+  // Threads may add in another order each time. That allows a few float64 epsilons in the outputs,
+  // and more in the gradients, which a scatter often sums in float32.
+  constexpr double output_tolerance = 0x1p-50, gradient_tolerance = 4e-6;
   const std::string advice = "\n  Fix its random seed, and keep no state between calls.";
-  const Subject::Run run = subject.run(subject.inputs);
-  if (const auto at = first_difference(subject.base.y, run.y, reordered_sum)) {
+  const FunctionUnderTest::Evaluation again = function.evaluate(function.inputs);
+  if (const auto at = first_difference(function.base.y, again.y, output_tolerance)) {
     return text("the function is not repeatable: the same inputs gave two values for ",
-                output_text(problem, subject, *at), ".", advice);
+                output_text(problem, function, *at), ".", advice);
   }
-  const Values& u = subject.cotangents[0];
-  for (const int input : with_pullback ? problem.wrt : std::vector<int>()) {
-    if (first_difference(subject.pull(u, input), subject.pull(run, u, input), reordered_pullback)) {
+  const Values& u = function.cotangents[0];
+  for (const int input : inputs) {
+    if (first_difference(function.gradient(u, input), function.gradient(again, u, input),
+                         gradient_tolerance)) {
       return text("the pullback is not repeatable: the same cotangent gave two gradients of ",
                   problem.input_names[input], ".", advice);
     }
@@ -112,151 +132,163 @@ std::string unrepeatable(const Problem& problem, const Subject& subject, bool wi
   return "";
 }
 
-/// Says where the function makes NaN of numbers, if it does.
-std::string undefined(const Problem& problem, const Subject& subject) {
-  const auto found = std::ranges::find_if(subject.base.y, [](double y) { return std::isnan(y); });
+/// Checks that finite inputs give no NaN.
+std::string check_defined(const Problem& problem, const FunctionUnderTest& function) {
+  const auto found = std::ranges::find_if(function.base.y, [](double y) { return std::isnan(y); });
   const auto is_finite = [](const Tensor& x) { return !x || count_finite(to_host(x)) == x.size(); };
-  if (found == subject.base.y.end() || !std::ranges::all_of(problem.inputs, is_finite)) return "";
-  return text(output_text(problem, subject, found - subject.base.y.begin()),
+  if (found == function.base.y.end() || !std::ranges::all_of(problem.inputs, is_finite)) return "";
+  return text(output_text(problem, function, found - function.base.y.begin()),
               " is NaN, so there is no derivative to check.\n  Choose inputs inside the function's "
               "domain. detect_nan finds the op that makes the NaN.");
 }
 
-/// The elements where the gradient for the narrow `xs` is far from that for the same numbers in
-/// float64, if all together they are off by more than `share`. NaN and inf always are.
-std::vector<Finding> departures(const Subject& subject, const std::vector<Tensor>& xs, int input,
-                                double share) {
-  const Values& u = subject.cotangents[0];
-  const auto narrow = subject.try_run(xs), wide = subject.try_run(converted(xs));
+/// The elements where the gradient in the narrow dtypes of `xs` is far from the one in float64. It
+/// gives none if their total error is within the relative tolerance, which NaN and inf never are.
+std::vector<Finding> narrow_dtype_errors(const FunctionUnderTest& function,
+                                         const std::vector<Tensor>& xs, int input,
+                                         double tolerance) {
+  const Values& u = function.cotangents[0];
+  const auto narrow = function.try_evaluate(xs), wide = function.try_evaluate(cast_floats(xs));
   if (!narrow || !wide) return {};
-  const Values found = subject.pull(*narrow, u, input);
-  const Values right = to_host(from_host(subject.pull(*wide, u, input).data(), xs[input]));
-  // Where terms cancel, the gradient keeps their rounding, which is some hundred float32 epsilons.
-  const double rounding = 1e-5 * subject.magnitude / Point(xs[input]).typical;
-  std::vector<Finding> far_off;
-  double excess = 0;
-  for (size_t i = 0; i < found.size(); ++i) {
-    if (!std::isfinite(right[i])) continue;
-    const double beyond = std::abs(found[i] - right[i]) - share * std::abs(right[i]) - rounding;
-    excess += beyond;
-    if (beyond <= 0) continue;
-    far_off.push_back({input, unravel(i, xs[input].shape()), 0, {}, 1, found[i], right[i]});
+  const Values actual = function.gradient(*narrow, u, input);
+  const Values expected = to_host(from_host(function.gradient(*wide, u, input).data(), xs[input]));
+  // Where terms cancel, the gradient keeps their rounding error.
+  constexpr double cancellation_error = 1e-5;  // about a hundred float32 epsilons
+  const double rounding =
+      cancellation_error * function.largest_term / InputValues(xs[input]).median;
+  std::vector<Finding> errors;
+  double total_excess = 0;
+  for (size_t i = 0; i < actual.size(); ++i) {
+    if (!std::isfinite(expected[i])) continue;
+    const double excess =
+        std::abs(actual[i] - expected[i]) - tolerance * std::abs(expected[i]) - rounding;
+    total_excess += excess;
+    if (excess <= 0) continue;
+    const Shape index = unravel(i, xs[input].shape());
+    errors.push_back(
+        {.input = input, .index = index, .analytic = actual[i], .numeric = expected[i]});
   }
-  return excess <= 0 ? std::vector<Finding>() : far_off;
+  return total_excess <= 0 ? std::vector<Finding>() : errors;
 }
 
+/// Runs the checks for every order and input, and gathers the report.
 class Checker {
  public:
-  Checker(Problem problem, std::uint64_t seed) : problem_(std::move(problem)), dice_(seed) {}
+  Checker(Problem problem, std::uint64_t seed) : problem_(std::move(problem)), rng_(seed) {}
 
   Report run(int orders) {
-    std::string trouble;
-    for (order_ = 1; order_ <= orders && trouble.empty(); ++order_) {
-      const Subject subject = widest_subject();
-      const size_t outputs = subject.base.ys.size();
+    std::string error;
+    for (order_ = 1; order_ <= orders && error.empty(); ++order_) {
+      const FunctionUnderTest function = prepare_function();
+      const size_t outputs = function.base.outputs.size();
       for (size_t k = 0; k < outputs && order_ == 1; ++k) {
         problem_.output_names.push_back(outputs == 1 ? "the output" : text("output ", k));
       }
-      trouble = examine(subject);
-      if (trouble.empty() && order_ == 1) trouble = examine_given_dtypes(subject);
-      if (trouble.empty() && order_ < orders) problem_ = next_order(problem_, subject);
+      error = check_order(function);
+      if (error.empty() && order_ == 1) error = check_given_dtypes(function);
+      if (error.empty() && order_ < orders) problem_ = next_order(problem_, function);
     }
-    report_.ok = trouble.empty();
-    report_.message = "gradcheck: " + (report_.ok ? summary(orders) : trouble);
+    report_.ok = error.empty();
+    report_.message = "gradcheck: " + (report_.ok ? summary(orders) : error);
     return report_;
   }
 
  private:
-  /// Tries float64 first. A function that refuses it is checked in the dtypes that came.
-  Subject widest_subject() {
+  /// Tries float64 first. If the function throws, it is checked in the dtypes that were given.
+  FunctionUnderTest prepare_function() {
     try {
-      return {problem_.f, converted(problem_.inputs), problem_.wrt, dice_, report_.evaluations};
+      return {problem_.f, cast_floats(problem_.inputs), problem_.wrt, rng_, report_.evaluations};
     } catch (const std::exception&) {
       // If float64 was not the cause, the same error comes again.
-      return {problem_.f, problem_.inputs, problem_.wrt, dice_, report_.evaluations};
+      return {problem_.f, problem_.inputs, problem_.wrt, rng_, report_.evaluations};
     }
   }
 
-  /// What is wrong at this order, if anything.
-  std::string examine(const Subject& subject) {
-    std::string trouble = unrepeatable(problem_, subject, false);
-    report_.repeatable = trouble.empty();
-    if (trouble.empty() && order_ == 1) trouble = undefined(problem_, subject);
-    if (!trouble.empty()) return trouble;
+  std::string check_order(const FunctionUnderTest& function) {
+    std::string error = check_repeatable(problem_, function);
+    report_.repeatable = error.empty();
+    if (error.empty() && order_ == 1) error = check_defined(problem_, function);
+    if (!error.empty()) return error;
 
     for (const int input : problem_.wrt) {
-      const std::string found = examine_input(subject, input);
-      trouble += trouble.empty() || found.empty() ? found : "\nAlso, " + found;
+      const std::string found = check_input(function, input);
+      error += error.empty() || found.empty() ? found : "\nAlso, " + found;
     }
-    std::string drift = trouble.empty() ? "" : unrepeatable(problem_, subject, true);
-    report_.repeatable = drift.empty();
-    if (!drift.empty()) return drift;
-    if (trouble.empty() && report_.unchecked > 0 && !measured_) {
+    // Randomness would explain any failure, so it is reported instead.
+    std::string unrepeatable =
+        error.empty() ? "" : check_repeatable(problem_, function, problem_.wrt);
+    report_.repeatable = unrepeatable.empty();
+    if (!unrepeatable.empty()) return unrepeatable;
+    if (error.empty() && report_.unchecked > 0 && !measured_any_) {
       return "nothing was checked: every slope is lost in rounding, or is that of a result that is "
              "not finite.\n  Try a wider dtype, or a point where the inputs matter more.";
     }
-    if (trouble.empty() || order_ == 1) return trouble;
+    if (error.empty() || order_ == 1) return error;
     return text("derivatives are right only to order ", order_ - 1, ". At order ", order_, ", ",
-                trouble);
+                error);
   }
 
-  /// Between the two sides of a kink there is room for a wrong gradient, and at a tie there is too
-  /// little for a right one. So in both cases a point nearby has the last word.
-  std::string examine_input(const Subject& subject, int input) {
-    const Examiner here(subject, input, dice_, true);
-    if (here.resolution.epsilon > coarsest_.epsilon) coarsest_ = here.resolution;
-    add(here.kinks, report_.kinks);
-    measured_ |= here.measured;
+  /// At a kink, a wrong gradient may lie between the one-sided derivatives, and at a tie a right
+  /// one may not. In both cases the result is that of a check at a nearby point, on each side.
+  std::string check_input(const FunctionUnderTest& function, int input) {
+    const InputCheck here(function, input, rng_, InputCheck::AtKink::stop);
+    if (here.precision.epsilon > narrowest_.epsilon) narrowest_ = here.precision;
+    append(here.kinks, report_.kinks);
+    measured_any_ |= here.measured_any;
 
-    const bool is_open = here.faults.empty() ? !here.kinks.empty() : here.faults_may_be_ties();
-    int64_t unchecked = is_open ? std::ssize(here.x.values) : here.unchecked;
-    bool cleared = false;
+    const bool needs_nearby =
+        here.failures.empty() ? !here.kinks.empty() : here.failures_may_be_ties();
+    int64_t unchecked = needs_nearby ? std::ssize(here.x.values) : here.unchecked;
+    bool passed_nearby = false;
     for (const double side : {1, -1}) {
-      if (!is_open || (cleared && here.is_large())) break;
-      const auto xs =
-          subject.nudged([&](int, int64_t) { return side * here.resolution.nudge * dice_.size(); });
-      const auto run = subject.try_run(xs);
-      if (!run || count_finite(run->y) < count_finite(subject.base.y)) continue;
-      const Subject nearby(problem_.f, xs, problem_.wrt, dice_, report_.evaluations);
-      const Examiner there(nearby, input, dice_, false);
-      if (!there.faults.empty() && !here.faults.empty()) return failure(here);
-      if (!there.faults.empty()) return "just off a kink, " + failure(there);
+      if (!needs_nearby || (passed_nearby && here.is_large())) break;
+      const auto xs = function.shifted_inputs(
+          [&](int, int64_t) { return side * here.precision.kink_shift * rng_.magnitude(); });
+      const auto probe = function.try_evaluate(xs);
+      if (!probe || count_finite(probe->y) < count_finite(function.base.y)) continue;
+      const FunctionUnderTest nearby(problem_.f, xs, problem_.wrt, rng_, report_.evaluations);
+      const InputCheck there(nearby, input, rng_, InputCheck::AtKink::go_on);
+      if (!there.failures.empty() && !here.failures.empty()) return report_failures(here);
+      if (!there.failures.empty()) return "just off a kink, " + report_failures(there);
       unchecked = std::min(unchecked, there.unchecked);
-      measured_ |= there.measured;
-      cleared = true;
+      measured_any_ |= there.measured_any;
+      passed_nearby = true;
     }
     report_.unchecked += unchecked;
-    if (!cleared && !here.faults.empty()) return failure(here);
-    for (const Fault& tie : here.faults) add({tie.finding}, report_.kinks);
+    if (!passed_nearby && !here.failures.empty()) return report_failures(here);
+    // Any failures here were ties, and are reported as kinks.
+    for (const Failure& tie : here.failures) append({tie.finding}, report_.kinks);
     const bool is_unchecked = unchecked > 0 && unchecked == std::ssize(here.x.values);
-    if (!is_unchecked || here.stepped || cleared || order_ > 1) return "";
+    if (!is_unchecked || here.could_step || passed_nearby || order_ > 1) return "";
     return text("nothing was checked for input ", input,
                 ": it is not finite, or the function raised an ",
                 "error or gave NaN at every step from it.\n  Let it take the points nearby.");
   }
 
-  std::string failure(const Examiner& examiner) {
-    for (const Fault& fault : examiner.faults) add({fault.finding}, report_.failures);
-    if (report_.culprit.empty()) report_.culprit = examiner.blame.step;
-    return explain(examiner, problem_.input_names[examiner.input], problem_.output_names);
+  std::string report_failures(const InputCheck& check) {
+    for (const Failure& failure : check.failures) append({failure.finding}, report_.failures);
+    if (report_.culprit.empty()) report_.culprit = check.culprit.op;
+    return diagnose(check, problem_.input_names[check.input], problem_.output_names);
   }
 
-  /// Compares the pullback in the dtypes that came with that in float64, which has passed.
-  std::string examine_given_dtypes(const Subject& subject) {
+  /// Compares the pullback in the given dtypes with the one in float64, which has passed.
+  std::string check_given_dtypes(const FunctionUnderTest& function) {
     for (const int input : problem_.wrt) {
       const DType dtype = problem_.inputs[input].dtype();
-      if (dtype == subject.inputs[input].dtype()) continue;
-      // Rounding can move a value across a kink. So finite gradients are compared off the point,
-      // where float32 seldom does that, and not at all in half precision.
-      constexpr double only_not_finite = 1e30, a_hundredth = 1e-2;
-      std::vector<Finding> found = departures(subject, problem_.inputs, input, only_not_finite);
+      if (dtype == function.inputs[input].dtype()) continue;
+      // Rounding can move a value across a kink, so at the point only NaN and inf count. Finite
+      // values are compared at a shifted point, and only in float32, which seldom crosses a kink.
+      constexpr double any_finite_error = 1e30, float32_tolerance = 1e-2;
+      std::vector<Finding> found =
+          narrow_dtype_errors(function, problem_.inputs, input, any_finite_error);
       if (found.empty() && dtype == DType::float32) {
-        const auto moved =
-            subject.nudged([&](int, int64_t) { return coarsest_.nudge * dice_.size(); });
-        found = departures(subject, converted(moved, problem_.inputs), input, a_hundredth);
+        const auto moved = function.shifted_inputs(
+            [&](int, int64_t) { return narrowest_.kink_shift * rng_.magnitude(); });
+        found = narrow_dtype_errors(function, cast_floats(moved, problem_.inputs), input,
+                                    float32_tolerance);
       }
       if (found.empty()) continue;
-      add(found, report_.failures);
+      append(found, report_.failures);
       return text("the gradient of ", problem_.input_names[input],
                   " is right in float64, but wrong in ", dtype, " at ",
                   counted(std::ssize(found), "element"), ".\n  At index ",
@@ -266,15 +298,15 @@ class Checker {
     return "";
   }
 
-  void add(const std::vector<Finding>& findings, std::vector<Finding>& list) const {
+  void append(const std::vector<Finding>& findings, std::vector<Finding>& list) const {
     for (const Finding& finding : findings) list.emplace_back(finding).order = order_;
   }
 
   std::string summary(int orders) const {
-    if (!measured_) return "there is no float input or output element, so nothing to check.";
+    if (!measured_any_) return "there is no float input or output element, so nothing to check.";
     std::string lines =
         text(report_.unchecked == 0 ? "passed" : "found no error", " to order ", orders, " in ",
-             coarsest_.dtype, ", with ", counted(report_.evaluations, "evaluation"), ".");
+             narrowest_.dtype, ", with ", counted(report_.evaluations, "evaluation"), ".");
     if (!report_.kinks.empty()) {
       const Finding& kink = report_.kinks[0];
       lines += text("\n  Found ", counted(std::ssize(report_.kinks), "kink"), ". Input ",
@@ -291,11 +323,11 @@ class Checker {
   }
 
   Problem problem_;
-  Dice dice_;
+  Rng rng_;
   Report report_;
   int order_ = 1;
-  Resolution coarsest_ = Resolution::of(DType::float64);
-  bool measured_ = false;  // whether any slope stood out of rounding
+  Precision narrowest_ = Precision::of(DType::float64);  // of the inputs so far
+  bool measured_any_ = false;  // whether some derivative was not lost in rounding error
 };
 
 }  // namespace

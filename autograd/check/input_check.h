@@ -1,5 +1,4 @@
-// Reaches the verdict on one input's gradient at one point. elements.cpp judges one element,
-// search.cpp chooses which to judge, and blame.cpp judges the recorded steps.
+// Checks the gradient of one input at one point. gradcheck.cpp outlines the method.
 #pragma once
 
 #include <set>
@@ -8,89 +7,102 @@
 
 namespace pullback::check {
 
-/// The verdict on one direction, for the cotangent that does worst.
+/// The derivatives along one direction, compared under a cotangent that fails if any was found.
 struct Trial {
-  bool has_kink() const { return std::ranges::any_of(slopes, &Slope::has_sides); }
+  bool has_kink() const { return std::ranges::any_of(derivatives, &Derivative::is_nonsmooth); }
 
   Direction direction;
-  Slopes slopes;
+  Derivatives derivatives;
   Values cotangent;
-  Verdict verdict;
+  Comparison comparison;
 };
 
-/// A wrong element, and its true gradient for the first cotangent.
-struct Fault {
+/// An input element whose gradient is wrong.
+struct Failure {
   Finding finding;
   int64_t element;
-  double numeric, allowance;
+  double numeric, allowed_gap;  // of its gradient under the function's first cotangent
 };
 
-/// What the recorded steps show along one direction.
-struct Blame {
-  std::string step, message;
-  bool all_are_right = false;
+/// The op whose pullback is wrong. The strings are empty if none was found.
+struct Culprit {
+  std::string op, message;
+  bool all_ops_pass = false;
 };
 
-class Examiner {
+class InputCheck {
  public:
-  /// Judges the input. With `stop_at_kink`, it leaves a large one at the first kink.
-  Examiner(const Subject& subject, int input, Dice& dice, bool stop_at_kink);
+  /// What the search of a large input does once it has found a kink.
+  enum class AtKink { stop, go_on };
+  enum class Signs { positive, random };
 
-  /// Whether the faults could come from kinks that meet, as at a tie in a sort. There a right
-  /// pullback need not lie between the one-sided slopes.
-  bool faults_may_be_ties() const;
-  /// Whether the pullback is linear in its cotangent, as every right one is, or at least for
-  /// positive cotangents.
-  bool is_linear(bool if_positive = false) const;
-  /// The slopes of the outputs along the direction, or of whatever `curve` gives for it.
-  Ladder ladder(const Direction& direction, Ladder::Curve curve = {},
-                const Values* origin = {}) const;
-  bool is_large() const { return limit_ != INT64_MAX; }
-  bool can_afford(int64_t evaluations) const { return subject.evaluations + evaluations <= limit_; }
+  /// Runs the whole check, and leaves the results in the members.
+  InputCheck(const FunctionUnderTest& function, int input, Rng& rng, AtKink at_kink);
 
-  const Subject& subject;
+  /// Whether the failures could come from several kinks that meet, as at a tie in a sort. There a
+  /// right gradient need not lie between the one-sided derivatives.
+  bool failures_may_be_ties() const;
+  /// Whether the pullback is linear, as every right one is, over cotangents with these signs.
+  bool is_linear(Signs signs = Signs::random) const;
+  /// The differences along a direction, of the outputs or else of `curve`, which is `origin` at 0.
+  FiniteDifferences differences_along(const Direction& direction,
+                                      FiniteDifferences::Curve curve = {},
+                                      const Values* origin = {}) const;
+  /// Only a large input has a budget of evaluations.
+  bool is_large() const { return evaluation_limit_ != INT64_MAX; }
+  bool can_afford(int64_t cost) const { return function.evaluations + cost <= evaluation_limit_; }
+
+  const FunctionUnderTest& function;
   const int input;
-  const Point x;
-  const std::array<Values, 2> gradients;  // for the subject's two cotangents
-  Resolution resolution;
+  const InputValues x;
+  const std::array<Values, 2> gradients;  // analytic, for the function's two cotangents
+  Precision precision;
 
-  std::vector<Fault> faults;
-  std::optional<Trial> first_fault;
-  Blame blame;  // for that fault
+  std::vector<Failure> failures;
+  std::optional<Trial> first_failure;
+  Culprit culprit;  // of that failure
   std::vector<Finding> kinks;
-  int64_t unchecked = 0;
-  bool stepped = false;   // whether some step of the usual size stayed in the function's domain
-  bool measured = false;  // whether some slope stood out of rounding
-  bool complete = true;   // whether every element was judged, or agrees as part of a direction
+  int64_t unchecked = 0;      // the elements in which an error could have gone unseen
+  bool could_step = false;    // whether some step of the usual size stayed inside the domain
+  bool measured_any = false;  // whether some derivative was not lost in rounding error
+  bool covered_all = true;    // whether each element was checked, alone or as part of a direction
 
  private:
-  Verdict judge(const Trial& trial, const Values& cotangent, double tolerance) const;
-  Values balanced(const Slopes& slopes) const;
-  bool is_negligible(double allowance, double amount) const;
-  bool would_show(double step, const Direction& direction) const;
-  bool agrees_at_once(const Ladder::Rung& rung, const Direction& direction) const;
-  Trial worst_trial(const Slopes& slopes, const Direction& direction, double tolerance) const;
-  Trial settle(const Direction& direction, std::optional<Ladder> begun = {}) const;
-  bool is_sharp(const Trial& trial, double share);
-  void check_element(int64_t element, bool thorough = false);
-  int64_t worst_output(const Trial& trial, double tolerance) const;
-  Finding finding(const Trial& trial, int64_t output) const;
-  void add_fault(const Trial& trial);
-
-  Direction random_direction(bool relative, bool with_signs);
-  void search_large(bool stop_at_kink);
-  bool follow(Direction direction, bool wants_kink = false);
-  int64_t narrow(const Ladder& ladder, const Trial& trial, int64_t output) const;
+  // In choose_elements.cpp.
+  enum class Scaling { relative, uniform };
+  Direction random_direction(Scaling scaling, Signs signs);
+  void search_large_input(AtKink at_kink);
+  bool check_direction(Direction direction, AtKink at_kink);
+  int64_t find_wrong_element(const FiniteDifferences& whole, const Trial& trial,
+                             int64_t output) const;
   int64_t find_kink(const Direction& direction, int64_t output) const;
-  void check_as_a_whole();
+  void check_average();
 
-  Blame find_blame(const Trial& trial) const;
+  // In check_element.cpp.
+  enum class Effort { quick_first, thorough };
+  void check_element(int64_t element, Effort effort = Effort::quick_first);
+  bool matches_one_step(const FiniteDifferences::Level& level, const Direction& direction) const;
+  bool is_zero_within_rounding(const FiniteDifferences::Level& level, const Direction& axis) const;
+  Trial run_trial(const Direction& direction, std::optional<FiniteDifferences> begun = {}) const;
+  Trial try_cotangents(const Derivatives& derivatives, const Direction& direction,
+                       double tolerance) const;
+  Values balanced_cotangent(const Derivatives& derivatives) const;
+  Comparison compare(const Trial& trial, const Values& cotangent, double tolerance) const;
+  bool is_conclusive(const Trial& trial, double element_fraction = 1);
+  bool is_negligible(double gap, double amount) const;
+  bool can_confirm_zero(double step, const Direction& direction) const;
+  int64_t worst_output(const Trial& trial, double tolerance) const;
+  Finding jacobian_entry(const Trial& trial, int64_t output) const;
+  void add_failure(const Trial& trial);
 
-  Dice& dice_;
-  const double steepest_;             // the largest element of the first gradient
-  int64_t limit_ = INT64_MAX;         // on evaluations
-  std::set<int64_t> judged_;          // thoroughly
-  bool has_sharp_direction_ = false;  // along which one wrong element would have shown
+  // In find_culprit.cpp.
+  Culprit find_culprit(const Trial& trial) const;
+
+  Rng& rng_;
+  const double max_gradient_;  // the largest finite magnitude in gradients[0]
+  int64_t evaluation_limit_ = INT64_MAX;
+  std::set<int64_t> thoroughly_checked_;
+  bool has_conclusive_direction_ = false;  // along which one wrong element would have shown
 };
 
 }  // namespace pullback::check

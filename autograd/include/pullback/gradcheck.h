@@ -1,4 +1,4 @@
-// Checks a function's derivatives against its values, and explains what is wrong.
+// Checks a function's gradients against finite differences, and explains what is wrong.
 #pragma once
 
 #include <optional>
@@ -7,7 +7,7 @@
 
 namespace pullback {
 
-/// The derivative of one output element by one input element.
+/// One entry of the Jacobian: the derivative of an output element with respect to an input element.
 struct Finding {
   /// The input's position. Above order 1, cotangents follow the function's own inputs.
   int input = 0;
@@ -16,9 +16,9 @@ struct Finding {
   int output = 0;
   Shape output_index;
   int order = 1;
-  /// What the pullbacks give, and what the function's values give, to within `error`.
+  /// The values from the pullbacks and from finite differences. `error` estimates the latter's.
   double analytic = 0, numeric = 0, error = 0;
-  /// The one-sided slopes: infinite at a jump, and NaN where the function is not defined.
+  /// The one-sided derivatives: infinite at a jump, and NaN where the function is not defined.
   double left = 0, right = 0;
 };
 
@@ -26,16 +26,18 @@ struct Report {
   explicit operator bool() const { return ok; }
 
   bool ok = true;
-  /// One entry for each input element. In a large input, only those that the search came to.
+  /// One entry for each element that is wrong, or at a kink. In a large input there may be more.
   std::vector<Finding> failures, kinks;
+  /// Whether two calls with the same inputs gave the same results.
   bool repeatable = true;
-  /// The name of the recorded step at fault, if one was found.
+  /// The name of the op at fault, if one was found.
   std::string culprit;
+  /// The number of calls of the function.
   int64_t evaluations = 0;
-  /// The verdict, in a few lines.
+  /// The result in words, with a diagnosis if the check failed.
   std::string message;
-  /// The input elements that could not be judged, over all orders: no step could be taken, or
-  /// rounding would hide an error of a tenth. If nothing could be judged, the check fails.
+  /// The number of input elements, over all orders, where no step could be taken or rounding error
+  /// would hide a 10% error in the gradient. If no element could be checked, the check fails.
   int64_t unchecked = 0;
 };
 inline std::string to_text(const Report& report) { return report.message; }
@@ -66,10 +68,10 @@ struct GradcheckOptions {
   bool raise_exception = true;
 };
 
-/// Compares the pullback of `f` at `inputs` with finite differences, in float64 if `f` allows it.
-/// Steps and tolerances come from the function itself. At a kink, any value between the one-sided
-/// slopes is right, and a point off the kink is checked too. Integer inputs and outputs pass
-/// through, and no parameter's `grad` changes.
+/// Compares the gradients of `f` at `inputs` with finite differences, in float64 if `f` allows it.
+/// It chooses step sizes and tolerances to suit `f`. At a kink, any value between the one-sided
+/// derivatives is accepted, and a nearby point is checked too. Integer inputs and outputs are not
+/// checked, and no parameter's `grad` changes.
 Report gradcheck(const FunctionOf<Outputs>& f, Tensors inputs,
                  const GradcheckOptions& options = {});
 
