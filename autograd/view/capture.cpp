@@ -2,8 +2,8 @@
 #include <map>
 #include <unordered_map>
 
-#include "autograd/view/view.h"
 #include "core/fork.h"
+#include "pullback/viewer.h"
 
 namespace pullback {
 namespace {
@@ -13,14 +13,14 @@ using Key = std::pair<const void*, const void*>;
 std::mutex mutex;
 [[maybe_unused]] const int fork_handlers = hold_across_fork<mutex>();
 
-/// Names are kept beside the tape, so that steps without one pay nothing for them.
-class Names {
+/// Names live here and not in the nodes, so unnamed steps pay nothing. Each ends with its `owner`.
+class NameTable {
  public:
   void set(const Key& key, std::weak_ptr<const void> owner, std::string name) {
     const std::lock_guard lock(mutex);
     if (entries_.size() >= prune_at_) {
       std::erase_if(entries_, [](const auto& entry) { return entry.second.first.expired(); });
-      prune_at_ = 2 * entries_.size() + 64;
+      prune_at_ = 2 * entries_.size() + 64;  // doubling keeps the cost per name constant
     }
     entries_[key] = {std::move(owner), std::move(name)};
   }
@@ -35,8 +35,9 @@ class Names {
   size_t prune_at_ = 0;
 } names;
 
-/// Copies of a constant share one shape and one buffer, whose addresses tell it from any other.
-Key identity(const Tensor& x) {
+/// A tracked tensor is known by its node. A constant is known by the addresses of its shape and its
+/// buffer, which all its copies share.
+Key key_of(const Tensor& x) {
   return x.node() ? Key{x.node().get(), nullptr} : Key{&x.shape(), x.array().data()};
 }
 
@@ -44,26 +45,26 @@ Tape::Step step_for(const Node& node) {
   return {node.name, names.get({&node, nullptr}), node.shape, node.dtype, node.device};
 }
 
-/// Links each step to its inputs. The nodes are in the order of recording.
+/// Copies nodes, given in the order of recording. Those before `oldest` are shown without inputs.
 Tape tape_of(const std::vector<std::shared_ptr<Node>>& nodes, int64_t oldest) {
   Tape copy;
   for (const auto& node : nodes) {
     Tape::Step& step = copy.steps.emplace_back(step_for(*node));
-    const bool is_fresh = node->name == "input" && node->inputs.size() == 1 && !node->inputs[0];
-    if (node->sequence < oldest || is_fresh) continue;
+    const bool is_argument = node->name == "input" && node->inputs.size() == 1 && !node->inputs[0];
+    if (node->sequence < oldest || is_argument) continue;
     for (const auto& input : node->inputs) {
-      const auto older = [&](const auto& other) { return other->sequence < input->sequence; };
+      const auto is_older = [&](const auto& other) { return other->sequence < input->sequence; };
       step.inputs.push_back(
-          input ? std::partition_point(nodes.begin(), nodes.end(), older) - nodes.begin() : -1);
+          input ? std::partition_point(nodes.begin(), nodes.end(), is_older) - nodes.begin() : -1);
     }
   }
   return copy;
 }
 
-/// Keeps all that flows through the steps, by their sequence numbers.
-struct Recorder : Observer {
+/// Keeps the values and gradients of each step, by its sequence number.
+struct ValueRecorder : Observer {
   void computed(std::string_view, Tensors inputs, const Tensor& output) override {
-    if (sweeping || !output.node()) return;
+    if (in_backward_pass || !output.node()) return;
     Tape::Step& step = seen[output.node()->sequence];
     step.value = output.detach();
     for (const Tensor& x : inputs) {
@@ -72,29 +73,30 @@ struct Recorder : Observer {
     }
   }
   void arrived(const Node& node, const Tensor& cotangent) override {
-    if (sweeping) seen[node.sequence].cotangent = cotangent.detach();
+    if (in_backward_pass) seen[node.sequence].cotangent = cotangent.detach();
   }
   void pulled(const Node& node, const Tensor&, Tensors gradients) override {
-    if (sweeping) seen[node.sequence].gradients.assign(gradients.begin(), gradients.end());
+    if (in_backward_pass) seen[node.sequence].gradients.assign(gradients.begin(), gradients.end());
   }
 
   std::unordered_map<int64_t, Tape::Step> seen;
-  bool sweeping = false;
+  bool in_backward_pass = false;
 };
 
 }  // namespace
 
-std::string name_of(const Tensor& x) { return x ? names.get(identity(x)) : ""; }
+std::string name_of(const Tensor& x) { return x ? names.get(key_of(x)) : ""; }
 
 Tensor named(const Tensor& x, std::string name) {
   if (x.node()) {
-    names.set(identity(x), x.node(), std::move(name));
+    names.set(key_of(x), x.node(), std::move(name));
     return x;
   }
+  // A new array over the same memory has its own key, so `x` itself stays unnamed.
   const Call call("named");
   const auto original = std::make_shared<Array>(x.array());
   Tensor alias(Array::borrow(x.array().data(), x.shape(), x.dtype(), x.device(), original));
-  names.set(identity(alias), original, std::move(name));
+  names.set(key_of(alias), original, std::move(name));
   return alias;
 }
 
@@ -104,8 +106,9 @@ Tape tape(const Tensor& y) {
 }
 
 Tape tape(const Function& f, Tensors xs, const Tensor& cotangent) {
-  Recorder recorder;
+  ValueRecorder recorder;
   const Recording on(true);
+  // A throwaway node gives the sequence number at which this run starts.
   const int64_t oldest = watch(Tensor(Array::full({}, 0, DType::float32))).node()->sequence;
   std::map<int64_t, std::shared_ptr<Node>> nodes;
   std::vector<Tensor> arguments;
@@ -120,26 +123,26 @@ Tape tape(const Function& f, Tensors xs, const Tensor& cotangent) {
     throw TypeError("tape: the function must give a float tensor, but gave ", y, ".");
   }
 
-  // Tracked values from outside are shown, but not how they came about.
-  const auto keep = [&](const std::shared_ptr<Node>& node) {
+  // Tracked values that `f` captured are shown, but not the steps that computed them.
+  const auto include = [&](const std::shared_ptr<Node>& node) {
     if (node) nodes[node->sequence] = node;
   };
-  keep(y.node());
+  include(y.node());
   if (y.node()) recorder.seen[y.node()->sequence].value = y.detach();
   for (const auto& node : steps_behind({y}, oldest)) {
-    std::for_each(node->inputs.begin(), node->inputs.end(), keep);
+    std::for_each(node->inputs.begin(), node->inputs.end(), include);
   }
   std::vector<std::shared_ptr<Node>> ordered;
-  std::vector<Tensor> sources;
+  std::vector<Tensor> leaves;
   for (const auto& [sequence, node] : nodes) {
     ordered.push_back(node);
     if (sequence < oldest || node->is_leaf || node->name == "input") {
-      sources.emplace_back(recorder.seen[sequence].value.array(), node);
+      leaves.emplace_back(recorder.seen[sequence].value.array(), node);
     }
   }
-  recorder.sweeping = true;
+  recorder.in_backward_pass = true;
   const Tensor ones(Array::full(y.shape(), 1, y.dtype(), y.device()));
-  gradients(y, sources, cotangent ? cotangent : ones);
+  gradients(y, leaves, cotangent ? cotangent : ones);
 
   Tape copy = tape_of(ordered, oldest);
   for (size_t i = 0; i < ordered.size(); ++i) {

@@ -1,3 +1,4 @@
+// Reports an op or a pullback whose result is worse than its inputs, where finite < inf < NaN.
 #include "pullback/detect_nan.h"
 
 #include "autograd/host.h"
@@ -5,41 +6,42 @@
 namespace pullback {
 namespace {
 
-enum class Health { finite, inf, nan };
+enum class Severity { finite, inf, nan };
 
-/// The worst element of a tensor, and the first place where it is.
-struct Worst {
-  explicit Worst(const Tensor& x) {
+/// A tensor's first NaN, or else its first inf.
+struct WorstElement {
+  explicit WorstElement(const Tensor& x) {
     if (!x || !is_float(x.dtype())) return;
     const Values values = to_host(x);
-    for (int64_t i = 0; i < x.size() && health != Health::nan; ++i) {
-      if (std::isfinite(values[i]) || (std::isinf(values[i]) && health == Health::inf)) continue;
-      health = std::isnan(values[i]) ? Health::nan : Health::inf;
-      words = text(number_text(values[i]),
-                   x.rank() == 0 ? "" : text(" at index ", index_text(unravel(i, x.shape()))));
+    for (int64_t i = 0; i < x.size() && severity != Severity::nan; ++i) {
+      const double value = values[i];
+      if (std::isfinite(value) || (std::isinf(value) && severity == Severity::inf)) continue;
+      severity = std::isnan(value) ? Severity::nan : Severity::inf;
+      description = number_text(value);
+      if (x.rank() > 0) description += " at index " + index_text(unravel(i, x.shape()));
       offset = i;
     }
   }
 
-  Health health = Health::finite;
-  std::string words;
+  Severity severity = Severity::finite;
+  std::string description;
   int64_t offset = 0;
 };
 
-Health health_of(Tensors xs) {
-  Health health = Health::finite;
-  for (const Tensor& x : xs) health = std::max(health, Worst(x).health);
-  return health;
+Severity worst_severity(Tensors xs) {
+  Severity severity = Severity::finite;
+  for (const Tensor& x : xs) severity = std::max(severity, WorstElement(x).severity);
+  return severity;
 }
 
 template <class Items, class Describe>
 std::string listed(const Items& items, const Describe& describe) {
-  constexpr size_t most = 8;
+  constexpr size_t max_listed = 8;
   std::string list;
-  for (size_t i = 0; i < std::min(items.size(), most); ++i) {
+  for (size_t i = 0; i < std::min(items.size(), max_listed); ++i) {
     list += text(i == 0 ? "" : ", ", describe(items[i]));
   }
-  return items.size() > most ? text(list, " and ", items.size() - most, " more") : list;
+  return items.size() > max_listed ? text(list, " and ", items.size() - max_listed, " more") : list;
 }
 
 std::string shapes_of(Tensors xs) {
@@ -53,39 +55,40 @@ std::string part_of(std::string_view name, const char* call) {
 }  // namespace
 
 void DetectNan::computed(std::string_view name, Tensors inputs, const Tensor& output) {
-  // Inside a pullback an inf may yet be masked, so only what comes out of it is judged.
-  const Node* inside = step_being_pulled();
-  const Worst worst(inside == nullptr ? output : none);
-  const bool is_suspect = worst.health != Health::finite;
-  if (!is_suspect && !output.node()) return;
+  // Inside a pullback an inf may yet be masked, so only the pullback's results are checked.
+  const Node* outer = step_being_pulled();
+  const WorstElement worst(outer == nullptr ? output : none);
+  const bool is_not_finite = worst.severity != Severity::finite;
+  if (!is_not_finite && !output.node()) return;
   const std::string place = locate_ ? locate_() : "";
 
-  if (is_suspect && !inputs.empty() && worst.health > health_of(inputs)) {
-    const auto element = [&](const Tensor& x) {
+  if (is_not_finite && !inputs.empty() && worst.severity > worst_severity(inputs)) {
+    const auto describe_input = [&](const Tensor& x) {
       if (!x || (x.size() != 1 && x.shape() != output.shape())) return to_text(x);
       return text(x, " holding ", number_text(to_host(x)[x.size() == 1 ? 0 : worst.offset]));
     };
-    // The message starts with the public op by itself, where there is one.
+    // Inside a public op, the error puts that op's name in front of the message.
     const char* call = Call::current();
-    throw FloatingPointError(call == nullptr ? text(name, ": it")
-                             : name == call  ? "it"
-                                             : text("its step ", name),
-                             " made ", worst.words, " in the forward pass, from ",
-                             listed(inputs, element), ".", place.empty() ? "" : "\n  At ", place);
+    std::string subject = text(name, ": it");
+    if (call != nullptr) subject = name == call ? "it" : text("its step ", name);
+    throw FloatingPointError(subject, " made ", worst.description, " in the forward pass, from ",
+                             listed(inputs, describe_input), ".", place.empty() ? "" : "\n  At ",
+                             place);
   }
   if (!output.node()) return;
   if (origins_.size() >= prune_at_) {
     std::erase_if(origins_, [](const auto& entry) { return entry.second.node.expired(); });
-    prune_at_ = 2 * origins_.size() + 1024;
+    prune_at_ = 2 * origins_.size() + 1024;  // doubling keeps the cost per op constant
   }
   origins_[output.node()->sequence] = {output.node(), shapes_of(inputs), place,
-                                       worst.health == Health::nan};
+                                       worst.severity == Severity::nan};
 }
 
 void DetectNan::pulled(const Node& node, const Tensor& cotangent, Tensors gradients) {
   for (size_t i = 0; i < gradients.size(); ++i) {
-    const Worst worst(gradients[i]);
-    if (worst.health == Health::finite || worst.health <= Worst(cotangent).health) continue;
+    const WorstElement worst(gradients[i]);
+    if (worst.severity == Severity::finite) continue;
+    if (worst.severity <= WorstElement(cotangent).severity) continue;
     const auto found = origins_.find(node.sequence);
     const bool is_known = found != origins_.end();
     if (is_known && found->second.had_nan) continue;
@@ -93,13 +96,11 @@ void DetectNan::pulled(const Node& node, const Tensor& cotangent, Tensors gradie
       return x ? describe(x->shape, x->dtype, x->device) : "a constant";
     });
     const std::string place = is_known ? found->second.place : "";
+    std::string hint = place.empty() ? "" : "\n  Recorded at " + place;
+    if (!is_known) hint = "\n  To see where it was recorded, detect NaN in the forward pass too.";
     throw FloatingPointError(node.name, ": its pullback", part_of(node.name, node.call), " made ",
-                             worst.words, " in the backward pass, in the gradient of input ", i,
-                             ". The inputs were ", inputs, ".",
-                             !is_known ? "\n  To see where it was recorded, detect NaN in the "
-                                         "forward pass too."
-                             : place.empty() ? ""
-                                             : "\n  Recorded at " + place);
+                             worst.description, " in the backward pass, in the gradient of input ",
+                             i, ". The inputs were ", inputs, ".", hint);
   }
 }
 

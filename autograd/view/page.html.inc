@@ -59,10 +59,12 @@ const $ = id => document.getElementById(id);
 const {count, steps} = JSON.parse($("tape").textContent);
 const byId = new Map(steps.map(step => [step.id, step]));
 const hasValues = steps.some(step => step.value);
+// A frame is one position of the slider: every step forward, and then every step backward.
 const frames = steps.map(step => ({step, backward: false}));
 if (hasValues) frames.push(...steps.map(step => ({step, backward: true})).reverse());
 const WIDTH = 132, HEIGHT = hasValues ? 86 : 46, GAP = 40, MARGIN = 18;
-let now = 0;
+const RED = [178, 24, 43], BLUE = [33, 102, 172];
+let now = 0;  // the frame that is shown
 
 // Strings become text nodes, so a name is never read as markup.
 function element(tag, className, ...children) {
@@ -71,8 +73,8 @@ function element(tag, className, ...children) {
   made.append(...children);
   return made;
 }
-const number = x => typeof x === "string" ? x : String(Number(x.toPrecision(4)));
-const called = step => step.gap ? step.op : step.name || "#" + step.id;
+const formatNumber = x => typeof x === "string" ? x : String(Number(x.toPrecision(4)));
+const labelOf = step => step.gap ? step.op : step.name || "#" + step.id;
 
 // ---- Tensors ----
 
@@ -80,32 +82,33 @@ function heatMap(tensor, size) {
   const {cells, columns} = tensor, rows = cells.length / columns;
   const canvas = element("canvas", "");
   Object.assign(canvas, {width: columns, height: rows, title: cells.slice(0, 24).join(" ")});
-  const cell = size / Math.max(rows, columns / 1.45);
+  const MAX_ASPECT = 1.45;  // so that two maps fit side by side in a box
+  const cell = size / Math.max(rows, columns / MAX_ASPECT);
   canvas.style.width = Math.max(columns * cell, size / 4) + "px";
   canvas.style.height = Math.max(rows * cell, size / 4) + "px";
   const limit = Math.max(...cells.map(x => typeof x === "string" ? 0 : Math.abs(x))) || 1;
-  const pen = canvas.getContext("2d");
+  const context = canvas.getContext("2d");
   cells.forEach((x, i) => {
-    const colour = (x > 0 ? [178, 24, 43] : [33, 102, 172]);
+    const colour = x > 0 ? RED : BLUE;
     const mixed = colour.map(c => Math.round(255 + (c - 255) * Math.abs(x) / limit));
-    pen.fillStyle = typeof x === "string" ? "#000" : `rgb(${mixed})`;
-    pen.fillRect(i % columns, Math.floor(i / columns), 1, 1);
+    context.fillStyle = typeof x === "string" ? "#000" : `rgb(${mixed})`;
+    context.fillRect(i % columns, Math.floor(i / columns), 1, 1);
   });
   return canvas;
 }
 
-function glance(tensor, size) {
+function preview(tensor, size) {
   if (tensor.size > 1) return heatMap(tensor, size);
-  return element("span", "", tensor.size ? number(tensor.cells[0]) : "empty");
+  return element("span", "", tensor.size ? formatNumber(tensor.cells[0]) : "empty");
 }
 
 function figure(caption, tensor, kind) {
   const made = element("figure", kind, element("figcaption", "", caption));
   if (!tensor) return made;
-  made.append(glance(tensor, 84));
+  made.append(preview(tensor, 84));
   if (tensor.size < 2) return made;
-  const range = `${number(tensor.low)} to ${number(tensor.high)}`;
-  const numbers = tensor.size <= 6 ? tensor.cells.map(number).join("  ") : range;
+  const range = `${formatNumber(tensor.low)} to ${formatNumber(tensor.high)}`;
+  const numbers = tensor.size <= 6 ? tensor.cells.map(formatNumber).join("  ") : range;
   const hasNan = tensor.size > 6 && tensor.cells.includes("NaN");
   made.append(element("div", "quiet", numbers + (hasNan ? ", and NaN" : "")));
   return made;
@@ -136,6 +139,7 @@ function layOut() {
       add(c, step.slots[c] = {height: 0, before: [step.slots[c - 1]]});
     }
   }
+  // Each slot starts level with its inputs, and is pushed down until it overlaps no other.
   for (const slots of columns) {
     for (const slot of slots) {
       slot.y = slot.before.reduce((sum, other) => sum + other.y / slot.before.length, 0);
@@ -146,7 +150,7 @@ function layOut() {
       const room = (slots[i - 1].height + slots[i].height) / 2 + 14;
       slots[i].y = Math.max(slots[i].y, slots[i - 1].y + room);
     }
-    // Boxes take their wanted places on average. Centring on edges too would make a chain drift.
+    // Undo the average push. A lone box is centred instead, or a long chain would drift away.
     const anchors = slots.filter(slot => slot.height && slot.before.length);
     const pushed = slots.reduce((sum, slot, i) => sum + (slot.y - wanted[i]) / slots.length, 0);
     const shift = anchors.length === 1 ? anchors[0].y : pushed;
@@ -180,7 +184,7 @@ function drawEdge(from, to) {
 function drawBox(step, index) {
   const title = step.name ? `${step.name} = ${step.op}` : step.op;
   step.parts = ["value", "cotangent"].map(
-    kind => element("div", kind, step[kind] ? glance(step[kind], 36) : ""));
+    kind => element("div", kind, step[kind] ? preview(step[kind], 36) : ""));
   step.box = element("div", "box", element("div", "title", title),
     element("div", "quiet", step.gap ? step.type : `#${step.id}  ${step.type}`));
   if (hasValues) step.box.append(element("div", "pair", ...step.parts));
@@ -195,35 +199,35 @@ function drawBox(step, index) {
 // ---- One frame ----
 
 const sign = symbol => element("div", "sign", symbol);
-const words = phrase => element("div", "words", phrase);
+const note = phrase => element("div", "words", phrase);
 
 function inputName(input) {
-  if (input.from >= 0) return called(byId.get(input.from));
-  return input.name || (input.value?.size === 1 ? number(input.value.cells[0]) : "constant");
+  if (input.from >= 0) return labelOf(byId.get(input.from));
+  return input.name || (input.value?.size === 1 ? formatNumber(input.value.cells[0]) : "constant");
 }
 
 function forwardRow(step) {
   const inputs = step.inputs.map(input => figure(
     input.from < 0 ? input.name || "constant" : inputName(input),
     input.value ?? byId.get(input.from)?.value, "value"));
-  const result = figure(called(step), step.value, "value");
+  const result = figure(labelOf(step), step.value, "value");
   return inputs.length ? [...inputs, sign("\u2192"), result] : [result];
 }
 
 function backwardRow(step) {
-  if (!step.cotangent) return [words("No cotangent arrives here, so the gradient is zero.")];
+  if (!step.cotangent) return [note("No cotangent arrives here, so the gradient is zero.")];
   const arrivals = step.users.toReversed().flatMap(user => user.gap
     ? [figure("from " + user.op, null, "cotangent")]
     : user.inputs.filter(input => input.from === step.id && input.gradient).map(
-      input => figure(`from ${called(user)} (${user.op})`, input.gradient, "cotangent")));
+      input => figure(`from ${labelOf(user)} (${user.op})`, input.gradient, "cotangent")));
   const row = arrivals.length > 1
     ? [...arrivals.flatMap(part => [sign("+"), part]).slice(1), sign("="),
        figure("their sum", step.cotangent, "cotangent")]
     : [figure(arrivals[0]?.firstChild.textContent ?? "the seed", step.cotangent, "cotangent")];
   const sent = step.inputs.filter(input => input.gradient).map(
     input => figure("to " + inputName(input), input.gradient, "cotangent"));
-  if (!step.inputs.length) return [...row, words("is the gradient of " + called(step))];
-  return sent.length ? [...row, words(`\u2192 pullback of ${step.op} \u2192`), ...sent] : row;
+  if (!step.inputs.length) return [...row, note("is the gradient of " + labelOf(step))];
+  return sent.length ? [...row, note(`\u2192 pullback of ${step.op} \u2192`), ...sent] : row;
 }
 
 function show(frame) {
@@ -236,7 +240,8 @@ function show(frame) {
   $("next").disabled = now === frames.length - 1;
   for (const other of steps) {
     const computed = backward || other.id <= step.id;
-    other.box.className = "box" + (other === step ? " now" : computed || !hasValues ? "" : " later");
+    other.box.classList.toggle("now", other === step);
+    other.box.classList.toggle("later", hasValues && !computed);
     other.parts[0].style.visibility = computed ? "" : "hidden";
     other.parts[1].style.visibility = backward && other.id >= step.id ? "" : "hidden";
   }
@@ -246,9 +251,9 @@ function show(frame) {
     if (isNow) $("edges").append(path);
   }
   const call = step.inputs.length ? `(${step.inputs.map(inputName).join(", ")})` : "";
-  const heading = step.gap ? step.op : `${called(step)} = ${step.op}${call}`;
+  const heading = step.gap ? step.op : `${labelOf(step)} = ${step.op}${call}`;
   const row = step.gap ? [] : !hasValues
-    ? [words("Only the steps are kept. tape(f, *xs) also keeps values and cotangents.")]
+    ? [note("Only the steps are kept. tape(f, *xs) also keeps values and cotangents.")]
     : backward ? backwardRow(step) : forwardRow(step);
   $("detail").replaceChildren(
     element("h2", "", heading, " ", element("span", "quiet", step.type)),
@@ -267,7 +272,8 @@ if (steps.length) {
   $("previous").onclick = () => show(now - 1);
   $("next").onclick = () => show(now + 1);
   document.onkeydown = event => {
-    const target = {ArrowLeft: now - 1, ArrowRight: now + 1, Home: 0, End: frames.length}[event.key];
+    const targets = {ArrowLeft: now - 1, ArrowRight: now + 1, Home: 0, End: frames.length};
+    const target = targets[event.key];
     if (target === undefined || event.altKey || event.metaKey) return;
     event.preventDefault();
     show(target);

@@ -15,14 +15,14 @@ struct FloatingPointError : Error {
 /// from values without one, or inf from finite values. It reads every result, so it is slow.
 class DetectNan : public Observer {
  public:
-  /// `locate` describes the place in the user's program that is running now.
+  /// `locate` gives the current place in the user's program, such as a file and line, for errors.
   explicit DetectNan(std::function<std::string()> locate = nullptr) : locate_(std::move(locate)) {}
 
   void computed(std::string_view name, Tensors inputs, const Tensor& output) override;
   void pulled(const Node& node, const Tensor& cotangent, Tensors gradients) override;
 
  private:
-  /// What a pullback's error needs to know about the forward pass.
+  /// What is kept of an op's forward pass, for an error in its pullback.
   struct Origin {
     std::weak_ptr<Node> node;
     std::string inputs, place;
@@ -30,8 +30,8 @@ class DetectNan : public Observer {
   };
 
   std::function<std::string()> locate_;
-  std::unordered_map<int64_t, Origin> origins_;
-  size_t prune_at_ = 1024;
+  std::unordered_map<int64_t, Origin> origins_;  // by the node's sequence number
+  size_t prune_at_ = 1024;                       // the size at which freed nodes are dropped
 };
 
 }  // namespace pullback

@@ -1,4 +1,4 @@
-// The tape, to look at: as a table, a Graphviz graph, or a page that steps through it.
+// Shows the tape as a table, a Graphviz graph, or a web page that steps through it.
 #pragma once
 
 #include <filesystem>
@@ -7,9 +7,9 @@
 
 namespace pullback {
 
-/// `x`, which views of the tape will call `name`. It records no step.
+/// Gives `x` with a name that views of the tape will show. It records no step.
 Tensor named(const Tensor& x, std::string name);
-/// The name that `named` gave, or nothing.
+/// The name that `named` gave, or an empty string.
 std::string name_of(const Tensor& x);
 
 /// A copy of recorded steps, oldest first. Making one changes no gradient and frees nothing.
@@ -22,15 +22,15 @@ struct Tape {
     Shape shape;
     DType dtype;
     Device device;
-    /// The position of the step behind each input, or -1 for a constant.
+    /// The position of the step that computed each input, or -1 for a constant.
     std::vector<int64_t> inputs;
-    /// These are kept only for a run of a function: the result, the sum of all that arrives from
-    /// later steps, and for each input its value and the gradient that it is sent.
+    /// Only `tape(f, xs)` keeps these: the step's result, the gradient with respect to that result,
+    /// and for each input its value and the gradient that this step sends to it.
     Tensor value, cotangent;
     std::vector<Tensor> arguments, gradients;
   };
 
-  /// A long tape is summarised in each of these.
+  /// Each of these replaces the middle of a long tape with a count of its ops.
   std::string table() const;
   std::string to_dot() const;
   /// One page, which needs no other file and no network.
@@ -45,7 +45,7 @@ struct Tape {
 };
 inline std::string to_text(const Tape& tape) { return tape.table(); }
 
-/// The steps that `y` reaches, with their parameters.
+/// The steps and parameters that `y` depends on.
 Tape tape(const Tensor& y);
 /// The steps of one run of `f`, forward and backward. The cotangent defaults to ones.
 Tape tape(const Function& f, Tensors xs, const Tensor& cotangent = none);

@@ -1,55 +1,57 @@
-// The tape as a table, and as a Graphviz graph.
+// Writes the tape as a text table, and as a Graphviz graph.
 #include <map>
 #include <set>
 
-#include "autograd/view/view.h"
+#include "autograd/view/excerpt.h"
 
 namespace pullback {
 namespace {
 
-constexpr int64_t most_rows = 100, most_boxes = 400;
-constexpr size_t most_inputs = 6, most_elements = 4;
+/// These keep the output readable. `max_listed` limits a step's inputs and the ops of the gap.
+constexpr int64_t max_table_steps = 100, max_dot_steps = 400;
+constexpr size_t max_listed = 6, max_elements = 4;
 
-/// Control characters would break a row, or steer the terminal.
-std::string printable(std::string_view words) {
+/// Replaces control characters, which could break a row or act as terminal commands, with spaces.
+std::string printable(std::string_view raw) {
   std::string out;
-  for (const char c : words) out += static_cast<unsigned char>(c) < ' ' || c == 127 ? ' ' : c;
+  for (const char c : raw) out += static_cast<unsigned char>(c) < ' ' || c == '\x7f' ? ' ' : c;
   return out;
 }
 
-int64_t width(std::string_view words) {
-  return std::count_if(words.begin(), words.end(), [](char c) { return (c & 0xC0) != 0x80; });
+/// The number of UTF-8 characters, which is that of the bytes that do not start with the bits 10.
+int64_t display_width(std::string_view raw) {
+  return std::count_if(raw.begin(), raw.end(), [](char c) { return (c & 0xC0) != 0x80; });
 }
 
-std::string brief(const Tensor& x) {
+std::string preview(const Tensor& x) {
   if (!x) return "";
   const Values values = to_host(x);
   if (x.rank() == 0) return number_text(values[0]);
   std::string list;
-  for (size_t i = 0; i < std::min(values.size(), most_elements); ++i) {
+  for (size_t i = 0; i < std::min(values.size(), max_elements); ++i) {
     list += text(i == 0 ? "" : " ", number_text(values[i], 4));
   }
-  return text("[", list, values.size() > most_elements ? " ...]" : "]");
+  return text("[", list, values.size() > max_elements ? " ...]" : "]");
 }
 
 /// "multiply(x, #3)".
 std::string formula(const Tape& tape, const Tape::Step& step) {
   std::string list;
-  for (size_t k = 0; k < std::min(step.inputs.size(), most_inputs); ++k) {
+  for (size_t k = 0; k < std::min(step.inputs.size(), max_listed); ++k) {
     const int64_t input = step.inputs[k];
     const Tensor& value = step.arguments.empty() ? none : step.arguments[k];
-    std::string word = input < 0 ? name_of(value) : tape.steps[input].name;
-    if (word.empty() && input >= 0) word = text("#", input);
-    if (word.empty()) word = value && value.rank() == 0 ? brief(value) : "constant";
-    list += text(k == 0 ? "" : ", ", word);
+    std::string argument = input < 0 ? name_of(value) : tape.steps[input].name;
+    if (argument.empty() && input >= 0) argument = text("#", input);
+    if (argument.empty()) argument = value && value.rank() == 0 ? preview(value) : "constant";
+    list += text(k == 0 ? "" : ", ", argument);
   }
-  if (step.inputs.size() > most_inputs) list += ", ...";
+  if (step.inputs.size() > max_listed) list += ", ...";
   return step.inputs.empty() ? step.op : text(step.op, "(", list, ")");
 }
 
-std::string dot_text(std::string_view words) {
+std::string dot_escape(std::string_view raw) {
   std::string out;
-  for (const char c : printable(words)) {
+  for (const char c : printable(raw)) {
     if (c == '"' || c == '\\') out += '\\';
     out += c == '&' ? "&amp;" : std::string(1, c);
   }
@@ -58,11 +60,12 @@ std::string dot_text(std::string_view words) {
 
 }  // namespace
 
-Excerpt::Excerpt(const Tape& tape, int64_t most) : tape_(tape) {
+Excerpt::Excerpt(const Tape& tape, int64_t max_steps) : tape_(tape) {
   const int64_t count = std::ssize(tape.steps);
-  if (count > most) {
-    gap_start_ = most / 5;
-    gap_end_ = count - most / 5;
+  if (count > max_steps) {
+    const int64_t kept_at_each_end = max_steps / 5;
+    gap_start_ = kept_at_each_end;
+    gap_end_ = count - kept_at_each_end;
   }
   for (int64_t i = 0; i < count; i = is_gap(i) ? gap_end_ : i + 1) positions_.push_back(i);
 }
@@ -71,7 +74,7 @@ std::vector<int64_t> Excerpt::sources(int64_t position) const {
   std::set<int64_t> found;
   for (int64_t i = position; i < (is_gap(position) ? gap_end_ : position + 1); ++i) {
     for (const int64_t input : tape_.steps[i].inputs) {
-      if (input >= 0 && shown(input) != position) found.insert(shown(input));
+      if (input >= 0 && shown_position(input) != position) found.insert(shown_position(input));
     }
   }
   return {found.begin(), found.end()};
@@ -85,15 +88,15 @@ std::string Excerpt::gap_ops() const {
   for (const auto& [op, count] : counts) ranked.emplace_back(-count, op);
   std::sort(ranked.begin(), ranked.end());
   std::string list;
-  for (size_t k = 0; k < std::min(ranked.size(), most_inputs); ++k) {
+  for (size_t k = 0; k < std::min(ranked.size(), max_listed); ++k) {
     list += text(k == 0 ? "" : ", ", -ranked[k].first, " ", ranked[k].second);
   }
-  return ranked.size() > most_inputs ? list + ", ..." : list;
+  return ranked.size() > max_listed ? list + ", ..." : list;
 }
 
 std::string Tape::table() const {
   if (steps.empty()) return "An empty tape: nothing here depends on a tracked value.";
-  const Excerpt excerpt(*this, most_rows);
+  const Excerpt excerpt(*this, max_table_steps);
   std::vector<std::vector<std::string>> rows{{"#", "name", "step", "result", "value", "cotangent"}};
   for (const int64_t i : excerpt.positions()) {
     const Step& step = steps[i];
@@ -102,8 +105,8 @@ std::string Tape::table() const {
       continue;
     }
     rows.push_back({to_text(i), printable(step.name), printable(formula(*this, step)),
-                    describe(step.shape, step.dtype, step.device), brief(step.value),
-                    brief(step.cotangent)});
+                    describe(step.shape, step.dtype, step.device), preview(step.value),
+                    preview(step.cotangent)});
   }
 
   // A column that has only its heading is left out.
@@ -111,7 +114,7 @@ std::string Tape::table() const {
   for (size_t r = 1; r < rows.size(); ++r) {
     for (size_t c = 0; c < rows[r].size(); ++c) {
       if (rows[r][c].empty()) continue;
-      widths[c] = std::max({widths[c], width(rows[r][c]), width(rows[0][c])});
+      widths[c] = std::max({widths[c], display_width(rows[r][c]), display_width(rows[0][c])});
     }
   }
   std::string out;
@@ -119,15 +122,15 @@ std::string Tape::table() const {
     std::string line =
         row.empty() ? text("... ", excerpt.gap_title(), ": ", printable(excerpt.gap_ops())) : "";
     for (size_t c = 0; c < row.size(); ++c) {
-      if (widths[c] > 0) line += row[c] + std::string(widths[c] - width(row[c]) + 2, ' ');
+      if (widths[c] > 0) line += row[c] + std::string(widths[c] - display_width(row[c]) + 2, ' ');
     }
     out += text(out.empty() ? "" : "\n", line.substr(0, line.find_last_not_of(' ') + 1));
   }
-  return steps.size() > most_rows ? text(out, "\n", steps.size(), " steps in all") : out;
+  return steps.size() > max_table_steps ? text(out, "\n", steps.size(), " steps in all") : out;
 }
 
 std::string Tape::to_dot() const {
-  const Excerpt excerpt(*this, most_boxes);
+  const Excerpt excerpt(*this, max_dot_steps);
   std::string out = "digraph tape {\n  rankdir=LR;\n  node [shape=box, fontname=\"Helvetica\"];\n";
   for (const int64_t i : excerpt.positions()) {
     const Step& step = steps[i];
@@ -135,17 +138,18 @@ std::string Tape::to_dot() const {
     if (!excerpt.is_gap(i)) {
       lines = {step.name.empty() ? step.op : text(step.name, " = ", step.op),
                describe(step.shape, step.dtype, step.device)};
-      if (step.value) lines.push_back("value " + brief(step.value));
-      if (step.cotangent) lines.push_back("cotangent " + brief(step.cotangent));
+      if (step.value) lines.push_back("value " + preview(step.value));
+      if (step.cotangent) lines.push_back("cotangent " + preview(step.cotangent));
     }
     std::string label;
-    for (const std::string& line : lines) label += (label.empty() ? "" : "\\n") + dot_text(line);
-    const char* style = excerpt.is_gap(i) ? "dashed" : step.inputs.empty() ? "filled" : "solid";
+    for (const std::string& line : lines) label += (label.empty() ? "" : "\\n") + dot_escape(line);
+    const char* style = step.inputs.empty() ? "filled" : "solid";
+    if (excerpt.is_gap(i)) style = "dashed";
     out += text("  n", i, " [label=\"", label, "\", style=", style, "];\n");
     // An input that is used twice has two edges, unless there are too many to draw.
-    const bool each = !excerpt.is_gap(i) && step.inputs.size() <= most_inputs;
-    for (const int64_t input : each ? step.inputs : excerpt.sources(i)) {
-      if (input >= 0) out += text("  n", excerpt.shown(input), " -> n", i, ";\n");
+    const bool draws_repeats = !excerpt.is_gap(i) && step.inputs.size() <= max_listed;
+    for (const int64_t input : draws_repeats ? step.inputs : excerpt.sources(i)) {
+      if (input >= 0) out += text("  n", excerpt.shown_position(input), " -> n", i, ";\n");
     }
   }
   return out + "}\n";
