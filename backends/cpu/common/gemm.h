@@ -1,4 +1,4 @@
-// The register-tiled product that matmul and convolution share.
+// The register-tiled matrix product that matmul and convolution share.
 #pragma once
 
 #include "backends/cpu/common/vector.h"
@@ -6,18 +6,21 @@
 namespace pullback::cpu {
 
 template <class T>
-struct Strided {
+struct MatrixView {
+  T* at(int64_t i, int64_t j) const { return data + i * row_stride + j * column_stride; }
+  MatrixView from(int64_t i, int64_t j) const { return {at(i, j), row_stride, column_stride}; }
+
   T* data;
-  int64_t row, column = 1;
+  int64_t row_stride, column_stride = 1;
 };
 
-/// The vectors across one register tile.
-inline constexpr int gemm_tile_vectors = vector_registers == 32 ? 4 : 2;
+/// The size of a register tile. Its accumulators take three quarters of the vector registers.
+inline constexpr int gemm_tile_rows = 6, gemm_tile_vectors = vector_registers == 32 ? 4 : 2;
 
-/// out[r, x] = the sum over n of weights[r, n] * in[n, x], on top of `out` if `add`. The rows of
-/// `in` hold whole vectors.
+/// out = a b, where a is [rows, depth] and b is [depth, width]. The rows of `b` and `out` are
+/// contiguous, and those of `b` are padded to whole vectors.
 template <class T>
-void gemm_tile(Strided<const T> weights, Strided<const T> in, Strided<T> out, int64_t rows,
-               int64_t depth, int64_t width, bool add = false);
+void gemm_tile(MatrixView<const T> a, MatrixView<const T> b, MatrixView<T> out, int64_t rows,
+               int64_t depth, int64_t width, WriteMode mode = WriteMode::overwrite);
 
 }  // namespace pullback::cpu

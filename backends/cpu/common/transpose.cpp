@@ -1,17 +1,18 @@
-// Matrix transposes, which every change of layout comes down to.
+// Matrix transposes, which every change of layout comes down to. Squares of one vector each way are
+// transposed in registers, in an order that suits the cache.
 #include "backends/cpu/common/vector.h"
 
 namespace pullback::cpu {
 namespace {
 
-/// At most one vector each way.
+/// `rows` and `columns` are cut off at the vector width.
 template <class T>
 PULLBACK_INLINE void transpose_square(const T* from, int64_t from_stride, T* to, int64_t to_stride,
                                       int64_t rows, int64_t columns) {
   Vec<T> v[lanes<T>];
   PULLBACK_UNROLL
   for (int i = 0; i < lanes<T>; ++i, from += from_stride)
-    v[i] = i >= rows ? Vec<T>{} : columns >= lanes<T> ? load_once(from) : load(from, columns);
+    v[i] = i >= rows ? Vec<T>{} : (columns >= lanes<T> ? load_once(from) : load(from, columns));
   transpose<T>(v);
   PULLBACK_UNROLL
   for (int i = 0; i < lanes<T>; ++i, to += to_stride) {
@@ -19,55 +20,67 @@ PULLBACK_INLINE void transpose_square(const T* from, int64_t from_stride, T* to,
   }
 }
 
-/// A transpose between planes, which lie far apart, and the same elements interleaved. It follows
-/// one vector's worth of planes for a long run, because more streams would evict each other.
-template <class T, bool ToPlanes>
-struct Planes {
-  static constexpr int64_t narrow = 128, long_run = 512;
+enum class Towards { planar, interleaved };
 
-  void transpose(int64_t planes, int64_t length) const {
-    const int64_t band = pitch() <= narrow ? long_run : narrow;
+/// A transpose between a planar array [planes, length], whose rows lie far apart, and an
+/// interleaved one [length, planes]. It follows only one vector's worth of planes at a time, over a
+/// band of their length, because more streams would evict each other from the cache.
+template <class T, Towards Direction>
+struct PlanarTranspose {
+  static constexpr bool to_planar = Direction == Towards::planar;
+  /// A band is revisited for each group of planes, so it is shorter where its pixels are wide.
+  static constexpr int64_t max_narrow_pixel = 128, long_band = 512, short_band = 128;
+  static constexpr int64_t prefetch_distance = 4 * cache_line_bytes / sizeof(T);
+
+  void run(int64_t planes, int64_t length) const {
+    const int64_t band = pixel_stride() <= max_narrow_pixel ? long_band : short_band;
     for (int64_t first = 0; first < length; first += band) {
       const int64_t end = std::min(first + band, length);
       for (int64_t plane = 0; plane < planes; plane += lanes<T>) {
-        const int64_t count = planes - plane,
-                      whole = count < lanes<T> ? first : end - (end - first) % lanes<T>;
-        squares(plane, {first, whole},
-                count > lanes<T> ? (plane + lanes<T>)*stride() + first : end);
-        for (int64_t i = whole; i < end; i += lanes<T>) edge(plane, i, count, end - i);
+        const int64_t remaining = planes - plane;
+        const int64_t full_end = remaining < lanes<T> ? first : end - (end - first) % lanes<T>;
+        const int64_t next_plane = plane + lanes<T>;
+        const int64_t next_offset = next_plane < planes ? next_plane * plane_stride() + first : end;
+        full_squares(plane, {first, full_end}, next_offset);
+        for (int64_t i = full_end; i < end; i += lanes<T>)
+          partial_square(plane, i, remaining, end - i);
       }
     }
   }
 
-  int64_t stride() const { return ToPlanes ? to_stride : from_stride; }
-  int64_t pitch() const { return ToPlanes ? from_stride : to_stride; }
+  int64_t plane_stride() const { return to_planar ? to_stride : from_stride; }
+  int64_t pixel_stride() const { return to_planar ? from_stride : to_stride; }
 
   PULLBACK_INLINE void square(int64_t plane, int64_t i, int64_t planes, int64_t length) const {
-    const int64_t r = ToPlanes ? i : plane, c = ToPlanes ? plane : i;
+    const int64_t r = to_planar ? i : plane, c = to_planar ? plane : i;
     transpose_square(from + r * from_stride + c, from_stride, to + c * to_stride + r, to_stride,
-                     ToPlanes ? length : planes, ToPlanes ? planes : length);
+                     to_planar ? length : planes, to_planar ? planes : length);
   }
 
-  /// The processor is slow to pick up such streams, so this asks for what lies ahead: along the
-  /// planes, into the run at offset `next`, and this run's share of the next interleaved band.
-  [[gnu::noinline]] void squares(int64_t plane, Range run, int64_t next) const {
-    const Planes self = *this;
-    const int64_t ahead = std::min<int64_t>(run.size(), 256 / sizeof(T));
-    const bool is_streamed = pitch() <= narrow && 2 * run.size() > long_run;
-    const T* band = (ToPlanes ? from : to) + run.end * pitch() + plane * run.size();
-    for (int64_t i = run.begin; i < run.end; i += lanes<T>) {
-      if (self.stride() > long_run && i * sizeof(T) % 64 == 0) {
-        const T* line = (ToPlanes ? self.to : self.from) + i + ahead +
-                        (i + ahead < run.end ? plane * self.stride() : next - run.end);
+  /// The hardware prefetcher is slow to pick up these streams, so this prefetches along the planes,
+  /// on into the next call's part of them at `next_offset`, and a part of the next interleaved
+  /// band.
+  [[gnu::noinline]] void full_squares(int64_t plane, Range band, int64_t next_offset) const {
+    const PlanarTranspose self = *this;  // A local copy need not be reloaded after each store.
+    const int64_t ahead = std::min(band.size(), prefetch_distance);
+    const bool prefetches_band = pixel_stride() <= max_narrow_pixel && 2 * band.size() > long_band;
+    const T* next_band = (to_planar ? from : to) + band.end * pixel_stride() + plane * band.size();
+    for (int64_t i = band.begin; i < band.end; i += lanes<T>) {
+      if (self.plane_stride() > long_band && i * sizeof(T) % cache_line_bytes == 0) {
+        const T* line =
+            (to_planar ? self.to : self.from) + i + ahead +
+            (i + ahead < band.end ? plane * self.plane_stride() : next_offset - band.end);
         PULLBACK_UNROLL
-        for (int p = 0; p < lanes<T>; ++p) __builtin_prefetch(line + p * self.stride());
+        for (int p = 0; p < lanes<T>; ++p) __builtin_prefetch(line + p * self.plane_stride());
       }
-      if (is_streamed) prefetch<2>(band + (i - run.begin) * lanes<T>, lanes<T> * lanes<T>);
+      if (prefetches_band)
+        prefetch<l2_cache>(next_band + (i - band.begin) * lanes<T>, lanes<T> * lanes<T>);
       self.square(plane, i, lanes<T>, lanes<T>);
     }
   }
 
-  [[gnu::noinline]] void edge(int64_t plane, int64_t i, int64_t planes, int64_t length) const {
+  [[gnu::noinline]] void partial_square(int64_t plane, int64_t i, int64_t planes,
+                                        int64_t length) const {
     square(plane, i, planes, length);
   }
 
@@ -77,27 +90,35 @@ struct Planes {
   int64_t to_stride;
 };
 
+// Tells g++ that the iterations of a loop are independent, so that it may vectorise them.
+#ifdef __clang__
+#define PULLBACK_INDEPENDENT
+#else
+#define PULLBACK_INDEPENDENT _Pragma("GCC ivdep")
+#endif
+
 template <class T>
 void transpose_words(const T* __restrict from, int64_t from_stride, T* __restrict to,
                      int64_t to_stride, int64_t rows, int64_t columns) {
-  // With a few dense channels on one side, a square would be mostly empty.
-  if (columns <= 4 && from_stride == columns) {
-    return with_count<4>(columns, [&](auto width) {
-      _Pragma("GCC ivdep") for (int64_t r = 0; r < rows; ++r) {
+  // With so few channels, as in an RGB image, a square would be mostly empty.
+  constexpr int few = 4;
+  if (columns <= few && from_stride == columns) {
+    return with_count<few>(columns, [&](auto width) {
+      PULLBACK_INDEPENDENT for (int64_t r = 0; r < rows; ++r) {
         for (int c = 0; c < width; ++c) to[c * to_stride + r] = from[r * width + c];
       }
     });
   }
-  if (rows <= 4 && to_stride == rows) {
-    return with_count<4>(rows, [&](auto height) {
-      _Pragma("GCC ivdep") for (int64_t c = 0; c < columns; ++c) {
+  if (rows <= few && to_stride == rows) {
+    return with_count<few>(rows, [&](auto height) {
+      PULLBACK_INDEPENDENT for (int64_t c = 0; c < columns; ++c) {
         for (int r = 0; r < height; ++r) to[c * height + r] = from[r * from_stride + c];
       }
     });
   }
   if (to_stride >= from_stride)
-    return Planes<T, true>{from, from_stride, to, to_stride}.transpose(columns, rows);
-  Planes<T, false>{from, from_stride, to, to_stride}.transpose(rows, columns);
+    return PlanarTranspose<T, Towards::planar>{from, from_stride, to, to_stride}.run(columns, rows);
+  PlanarTranspose<T, Towards::interleaved>{from, from_stride, to, to_stride}.run(rows, columns);
 }
 
 }  // namespace

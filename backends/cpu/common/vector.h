@@ -1,4 +1,5 @@
-// Vectors as wide as this build's registers, in GCC's vector extensions.
+// SIMD vectors as wide as this build's registers, in the vector extensions of GCC and Clang.
+// A lane is one element of a vector, and a block is 16 bytes of it.
 #pragma once
 
 #include <utility>
@@ -22,6 +23,7 @@ inline constexpr int vector_bytes = 32, vector_registers = 16;
 inline constexpr int vector_bytes = 16, vector_registers = 16;
 #endif
 
+/// The vector width: how many elements of type T a register holds.
 template <class T>
 inline constexpr int lanes = vector_bytes / sizeof(T);
 
@@ -40,7 +42,7 @@ using SameSizeInt = std::conditional_t<sizeof(T) == 4, int32_t, int64_t>;
 
 template <class T>
 PULLBACK_INLINE Vec<T> broadcast(T value) {
-  return value - Vec<T>{};  // unlike adding 0, this keeps -0 and so costs nothing
+  return value - Vec<T>{};  // Subtracting 0, unlike adding it, keeps -0, so it is optimised away.
 }
 
 template <class T>
@@ -55,7 +57,7 @@ PULLBACK_INLINE void store(T* to, Vec<T> v) {
   memcpy(to, &v, sizeof v);
 }
 
-/// The first `count` lanes, which may be more than there are. The rest are 0 and are not touched.
+/// Loads at most `count` elements. Any further lanes are 0, and their memory is not read.
 template <class T>
 PULLBACK_INLINE Vec<T> load(const T* from, int64_t count) {
   if (count >= lanes<T>) return load(from);
@@ -72,6 +74,7 @@ PULLBACK_INLINE Vec<T> load(const T* from, int64_t count) {
 #endif
 }
 
+/// Stores at most `count` lanes.
 template <class T>
 PULLBACK_INLINE void store(T* to, Vec<T> v, int64_t count) {
   if (count >= lanes<T>) return store(to, v);
@@ -86,7 +89,7 @@ PULLBACK_INLINE void store(T* to, Vec<T> v, int64_t count) {
 #endif
 }
 
-/// For a vector that is used several times. g++ would otherwise load it again for each use.
+/// Loads a vector and pins it in a register. g++ would otherwise load it again for each use.
 template <class T>
 PULLBACK_INLINE Vec<T> load_once(const T* from) {
   Vec<T> v = load(from);
@@ -96,9 +99,9 @@ PULLBACK_INLINE Vec<T> load_once(const T* from) {
   return v;
 }
 
-/// Stores whole numbers of either width as int32.
+/// Converts each lane, which holds a whole number, to int32 and stores them all.
 template <class V>
-PULLBACK_INLINE void store_ids(int32_t* to, V v) {
+PULLBACK_INLINE void store_as_int32(int32_t* to, V v) {
   const auto narrow = __builtin_convertvector(v, Vec<int32_t, lanes<ElementOf<V>>>);
   memcpy(to, &narrow, sizeof narrow);
 }
@@ -111,16 +114,16 @@ PULLBACK_INLINE void each_vector(int64_t size, const Body& body) {
   if (i < size) body(i, size - i);
 }
 
-/// Lane i is lane `pick(i)` of a and b laid end to end.
-template <class V, class Pick>
-PULLBACK_INLINE V shuffle(V a, V b, Pick) {
+/// Lane i of the result is lane `source(i)` of a and b laid end to end. `source` captures nothing.
+template <class V, class Source>
+PULLBACK_INLINE V shuffle(V a, V b, Source) {
   return [&]<int... I>(std::integer_sequence<int, I...>) {
-    return __builtin_shufflevector(a, b, Pick{}(I)...);
+    return __builtin_shufflevector(a, b, Source{}(I)...);
   }
   (std::make_integer_sequence<int, lanes<ElementOf<V>>>());
 }
 
-/// Word i is word `words[i]` of v, where a word is 4 bytes.
+/// A shuffle chosen at run time: 4-byte word i of the result is word `words[i]` of v.
 template <class V>
 PULLBACK_INLINE V permute(V v, Vec<int32_t> words) {
 #if defined(__AVX512F__)
@@ -134,43 +137,43 @@ PULLBACK_INLINE V permute(V v, Vec<int32_t> words) {
 #endif
 }
 
-/// A vector out of its 16-byte pieces, of which number i is `piece(i)`.
-template <class T, int Pieces = vector_bytes / 16, class Piece>
-PULLBACK_INLINE auto join(const Piece& piece, int first = 0) {
-  if constexpr (Pieces == 1) {
-    return piece(first);
+/// The vector whose block i is `block(i)`.
+template <class T, int Blocks = vector_bytes / 16, class GetBlock>
+PULLBACK_INLINE auto join(const GetBlock& block, int first = 0) {
+  if constexpr (Blocks == 1) {
+    return block(first);
   } else {
-    const auto low = join<T, Pieces / 2>(piece, first),
-               high = join<T, Pieces / 2>(piece, first + Pieces / 2);
+    const auto low = join<T, Blocks / 2>(block, first),
+               high = join<T, Blocks / 2>(block, first + Blocks / 2);
     return [&]<int... I>(std::integer_sequence<int, I...>) {
       return __builtin_shufflevector(low, high, I...);
     }
-    (std::make_integer_sequence<int, 16 / sizeof(T) * Pieces>());
+    (std::make_integer_sequence<int, 16 / sizeof(T) * Blocks>());
   }
 }
 
 /// The even lanes of a, then of b.
 template <class V>
-PULLBACK_INLINE V every_other(V a, V b) {
+PULLBACK_INLINE V even_lanes(V a, V b) {
   return shuffle(a, b, [](int i) { return 2 * i; });
 }
 
-/// In each 16-byte piece, the first or second halves of a and b, lane by lane in turn. Shuffles
-/// that stay within pieces are the quick ones.
+/// Within each block, interleaves half number `Half` of a with that of b, like SSE's unpack
+/// instructions. Shuffles that do not cross blocks are the fast ones.
 template <int Half, class V>
 PULLBACK_INLINE V zip(V a, V b) {
   return shuffle(a, b, [](int i) {
-    constexpr int piece = 16 / sizeof(ElementOf<V>);
-    return i % 2 * lanes<ElementOf<V>> + i - i % piece + (Half * piece + i % piece) / 2;
+    constexpr int block = 16 / sizeof(ElementOf<V>);
+    return i % 2 * lanes<ElementOf<V>> + i - i % block + (Half * block + i % block) / 2;
   });
 }
 
-/// The reverse: in each piece, the even or odd lanes of a, then of b.
-template <int Odd, class V>
+/// The inverse of `zip`: within each block, every second lane of a from lane `First` on, then of b.
+template <int First, class V>
 PULLBACK_INLINE V unzip(V a, V b) {
   return shuffle(a, b, [](int i) {
-    constexpr int piece = 16 / sizeof(ElementOf<V>);
-    return 2 * (i % piece) / piece * lanes<ElementOf<V>> + i - i % piece + 2 * i % piece + Odd;
+    constexpr int block = 16 / sizeof(ElementOf<V>);
+    return 2 * (i % block) / block * lanes<ElementOf<V>> + i - i % block + 2 * i % block + First;
   });
 }
 
@@ -182,18 +185,20 @@ PULLBACK_INLINE void store_pairs(T* to, Vec<T> a, Vec<T> b) {
   store(to + n, shuffle(a, b, [](int i) { return i % 2 * n + (n + i) / 2; }));
 }
 
-/// One step of a transpose: within each pair of `Width`-lane blocks, a's block `Second`, then b's.
-template <int Width, int Second, class V>
-PULLBACK_INLINE V blocks(V a, V b) {
+/// One step of a transpose. Cuts a and b into groups of `Width` lanes, and interleaves their even
+/// groups (`First` is 0) or their odd groups (`First` is 1).
+template <int Width, int First, class V>
+PULLBACK_INLINE V interleave_groups(V a, V b) {
   return shuffle(a, b, [](int i) {
-    return ((i & Width) != 0 ? lanes<ElementOf<V>> + i - Width : i) + Second * Width;
+    return ((i & Width) != 0 ? lanes<ElementOf<V>> + i - Width : i) + First * Width;
   });
 }
 
+/// Transposes a square of `lanes<T>` vectors in place, in one step per power of two.
 template <class T, int Width = 1>
 PULLBACK_INLINE void transpose(Vec<T>* square) {
   if constexpr (Width * sizeof(T) == 4) {
-    // The first two steps in a form that takes one instruction per shuffle.
+    // In this form, the first two steps take one instruction per shuffle.
     PULLBACK_UNROLL
     for (Vec<T>* v = square; v < square + lanes<T>; v += 4) {
       const Vec<T> a = zip<0>(v[0], v[2]), b = zip<0>(v[1], v[3]), c = zip<1>(v[0], v[2]),
@@ -209,8 +214,8 @@ PULLBACK_INLINE void transpose(Vec<T>* square) {
     for (int i = 0; i < lanes<T>; ++i) {
       if ((i & Width) != 0) continue;
       const Vec<T> a = square[i], b = square[i + Width];
-      square[i] = blocks<Width, 0>(a, b);
-      square[i + Width] = blocks<Width, 1>(a, b);
+      square[i] = interleave_groups<Width, 0>(a, b);
+      square[i + Width] = interleave_groups<Width, 1>(a, b);
     }
     transpose<T, 2 * Width>(square);
   }
@@ -218,12 +223,13 @@ PULLBACK_INLINE void transpose(Vec<T>* square) {
 
 /// Lane i is the sum of the lanes of `vectors[i]`.
 template <class T, int Count = lanes<T>>
-PULLBACK_INLINE Vec<T> sums_of(const Vec<T>* vectors) {
+PULLBACK_INLINE Vec<T> horizontal_sums(const Vec<T>* vectors) {
   if constexpr (Count == 1) {
     return *vectors;
   } else {
-    const Vec<T> a = sums_of<T, Count / 2>(vectors), b = sums_of<T, Count / 2>(vectors + Count / 2);
-    return blocks<Count / 2, 0>(a, b) + blocks<Count / 2, 1>(a, b);
+    const Vec<T> a = horizontal_sums<T, Count / 2>(vectors),
+                 b = horizontal_sums<T, Count / 2>(vectors + Count / 2);
+    return interleave_groups<Count / 2, 0>(a, b) + interleave_groups<Count / 2, 1>(a, b);
   }
 }
 
@@ -233,72 +239,78 @@ PULLBACK_INLINE V each_lane(V v, const F& f) {
   return v;
 }
 
-/// Adds `Count` elements, a power of two, in one step.
+/// sums[i] += terms[i] for i below `Count`, a power of two, in one vector operation.
 template <int Count, class T>
 PULLBACK_INLINE void add_to(T* sums, const T* terms) {
-  using Word [[gnu::aligned(sizeof(T))]] = Vec<T, Count>;
-  *reinterpret_cast<Word*>(sums) += *reinterpret_cast<const Word*>(terms);
+  using Unaligned [[gnu::aligned(sizeof(T))]] = Vec<T, Count>;
+  *reinterpret_cast<Unaligned*>(sums) += *reinterpret_cast<const Unaligned*>(terms);
 }
 
 /// Lane by lane `a > b ? a : b`, which g++ makes one instruction only if it may ignore NaN.
 template <class V>
-PULLBACK_INLINE V larger(V a, V b) {
+PULLBACK_INLINE V vector_max(V a, V b) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
   if constexpr (sizeof(ElementOf<V>) == 4) return _mm256_max_ps(a, b);
 #endif
   return a > b ? a : b;
 }
 
-/// Copies a stretch that is too short to pay for a call.
+/// Copies a few elements inline, where a call to memcpy would cost more than the copy.
 template <class T>
 PULLBACK_INLINE void copy_short(const T* from, int64_t size, T* to) {
   each_vector<T>(size, [=](int64_t i, auto count) { store(to + i, load(from + i, count), count); });
 }
 
-/// Asks for the cache lines of `count` elements, which need not exist. A `Locality` of 3 is the
-/// nearest cache.
-template <int Locality = 3, class T>
+/// The values of __builtin_prefetch's last argument that fetch into each level of cache.
+enum CacheLevel { l2_cache = 2, l1_cache = 3 };
+
+/// Prefetches `count` elements, which need not exist.
+template <CacheLevel Level = l1_cache, class T>
 PULLBACK_INLINE void prefetch(const T* first, int64_t count) {
-  for (int64_t i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(first + i, 0, Locality);
+  for (int64_t i = 0; i < count; i += cache_line_bytes / sizeof(T))
+    __builtin_prefetch(first + i, 0, Level);
 }
 
+/// The counterpart for vectors of `ScalarRounding` in core/taps.h.
 struct VectorRounding {
   template <class V>
   PULLBACK_INLINE static bool all_between(V x, V low, V high) {
-    const auto holds = x > low && x < high;
+    const auto mask = x > low && x < high;
 #if defined(__AVX512F__)
-    return _mm512_movepi32_mask(bits_as<__m512i>(holds)) == 0xffff;
+    return _mm512_movepi32_mask(bits_as<__m512i>(mask)) == 0xffff;
 #elif defined(__AVX2__)
-    return _mm256_movemask_epi8(bits_as<__m256i>(holds)) == -1;
+    return _mm256_movemask_epi8(bits_as<__m256i>(mask)) == -1;
 #else
-    const auto halves = bits_as<Vec<int64_t>>(holds);
+    const auto halves = bits_as<Vec<int64_t>>(mask);
     return (halves[0] & halves[1]) == -1;
 #endif
   }
   template <class V>
   PULLBACK_INLINE static V nearest(V x) {
-    return round<0>(x);
+    return round<to_nearest>(x);
   }
   template <class V>
   PULLBACK_INLINE static V down(V x) {
-    return round<1>(x);
+    return round<downward>(x);
   }
 
  private:
-  template <int Down, class V>
+  enum Mode { to_nearest = 0, downward = 1 };  // These are the values that x86 instructions take.
+
+  template <Mode M, class V>
   PULLBACK_INLINE static V round(V x) {
-    constexpr bool single = sizeof(ElementOf<V>) == 4;
+    constexpr bool is_float32 = sizeof(ElementOf<V>) == 4;
 #if defined(__AVX512F__)
-    if constexpr (single) return _mm512_maskz_roundscale_ps(0xffff, x, Down);
-    if constexpr (!single) return _mm512_maskz_roundscale_pd(0xff, x, Down);
+    if constexpr (is_float32) return _mm512_maskz_roundscale_ps(0xffff, x, M);
+    if constexpr (!is_float32) return _mm512_maskz_roundscale_pd(0xff, x, M);
 #elif defined(__AVX2__)
-    if constexpr (single) return _mm256_round_ps(x, Down);
-    if constexpr (!single) return _mm256_round_pd(x, Down);
+    if constexpr (is_float32) return _mm256_round_ps(x, M);
+    if constexpr (!is_float32) return _mm256_round_pd(x, M);
 #else
-    // From this size on, a float has no fraction.
-    const V big = V{} + ElementOf<V>(single ? 0x1p23 : 0x1p52), shift = x < 0 ? -big : big;
+    // A float as large as `big` has no fraction bits, so adding `big` rounds to a whole number.
+    const V big = V{} + ElementOf<V>(is_float32 ? 0x1p23 : 0x1p52), shift = x < 0 ? -big : big;
     const V whole = x < big && x > -big ? x + shift - shift : x;
-    return Down && whole > x ? whole - 1 : whole;
+    return M == downward && whole > x ? whole - 1 : whole;
 #endif
   }
 };
