@@ -37,15 +37,16 @@ void gemm_tile(MatrixView<const T> a, MatrixView<const T> b, MatrixView<T> out, 
                int64_t depth, int64_t width, WriteMode mode) {
   for (int64_t x = 0; x < width; x += gemm_tile_vectors * lanes<T>) {
     with_count<gemm_tile_vectors>(ceil_div(width - x, lanes<T>), [&]<int Vectors>(Int<Vectors>) {
-      for (int64_t r = 0; r < rows;) {
+      for (int64_t r = 0, height = 0; r < rows; r += height) {
         // The last two tiles split the remaining rows evenly, since a tile with few rows does
         // little arithmetic per load.
         const int64_t remaining = rows - r;
-        const int64_t height = remaining > gemm_tile_rows ? (remaining + 1) / 2 : remaining;
+        height = remaining;
+        if (remaining > gemm_tile_rows)
+          height = std::min<int64_t>((remaining + 1) / 2, gemm_tile_rows);
         with_count<gemm_tile_rows>(height, [&]<int Rows>(Int<Rows>) {
           gemm_micro_kernel<T, Rows, Vectors>(a.from(r, 0), b.from(0, x), out.from(r, x), depth,
                                               width - x, mode);
-          r += Rows;
         });
       }
     });

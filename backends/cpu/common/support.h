@@ -1,7 +1,7 @@
 // What all CPU kernels share: scratch memory, ways to split work among threads, and transposes.
 //
 // Constants named `ns_per_...` are rough costs in nanoseconds on one core. From them `parallel_for`
-// decides whether to use threads and how to cut the work. They affect speed, never results.
+// decides whether to use threads and how to cut the work. A poor estimate costs only speed.
 #pragma once
 
 #include <algorithm>

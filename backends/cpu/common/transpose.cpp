@@ -11,8 +11,10 @@ PULLBACK_INLINE void transpose_square(const T* from, int64_t from_stride, T* to,
                                       int64_t rows, int64_t columns) {
   Vec<T> v[lanes<T>];
   PULLBACK_UNROLL
-  for (int i = 0; i < lanes<T>; ++i, from += from_stride)
-    v[i] = i >= rows ? Vec<T>{} : (columns >= lanes<T> ? load_once(from) : load(from, columns));
+  for (int i = 0; i < lanes<T>; ++i, from += from_stride) {
+    v[i] = Vec<T>{};
+    if (i < rows) v[i] = columns >= lanes<T> ? load_once(from) : load(from, columns);
+  }
   transpose<T>(v);
   PULLBACK_UNROLL
   for (int i = 0; i < lanes<T>; ++i, to += to_stride) {
@@ -57,9 +59,8 @@ struct PlanarTranspose {
                      to_planar ? length : planes, to_planar ? planes : length);
   }
 
-  /// The hardware prefetcher is slow to pick up these streams, so this prefetches along the planes,
-  /// on into the next call's part of them at `next_offset`, and a part of the next interleaved
-  /// band.
+  /// The hardware prefetcher is slow to pick up these streams. So this prefetches along the planes,
+  /// then from `next_offset`, where the next call starts, and a part of the next interleaved band.
   [[gnu::noinline]] void full_squares(int64_t plane, Range band, int64_t next_offset) const {
     const PlanarTranspose self = *this;  // A local copy need not be reloaded after each store.
     const int64_t ahead = std::min(band.size(), prefetch_distance);
@@ -67,9 +68,9 @@ struct PlanarTranspose {
     const T* next_band = (to_planar ? from : to) + band.end * pixel_stride() + plane * band.size();
     for (int64_t i = band.begin; i < band.end; i += lanes<T>) {
       if (self.plane_stride() > long_band && i * sizeof(T) % cache_line_bytes == 0) {
-        const T* line =
-            (to_planar ? self.to : self.from) + i + ahead +
-            (i + ahead < band.end ? plane * self.plane_stride() : next_offset - band.end);
+        const int64_t start =
+            i + ahead < band.end ? plane * self.plane_stride() : next_offset - band.end;
+        const T* line = (to_planar ? self.to : self.from) + i + ahead + start;
         PULLBACK_UNROLL
         for (int p = 0; p < lanes<T>; ++p) __builtin_prefetch(line + p * self.plane_stride());
       }

@@ -11,8 +11,8 @@ namespace pullback::cpu {
 template <class T>
 struct FloatFormat {
   static constexpr bool is_float32 = sizeof(T) == 4;
-  static constexpr int fraction_bits = is_float32 ? 23 : 52,
-                       exponent_bias = is_float32 ? 127 : 1023;
+  static constexpr int fraction_bits = is_float32 ? 23 : 52;
+  static constexpr int exponent_bias = is_float32 ? 127 : 1023;
   /// ln 2 in two parts, of which the first is short enough to multiply by any exponent exactly.
   static constexpr T ln2_high = 0.693359375, ln2_low = -2.1219444005469058277e-4;
   /// Adding a small whole number to this puts it in the low bits, which converts it to an integer.
@@ -24,7 +24,10 @@ PULLBACK_INLINE V vector_sqrt(V x) {
   return each_lane(x, [](T lane) { return std::sqrt(lane); });
 }
 
-/// x^(-3/4), where x is NaN or at least 1e-30. The estimate cannot handle 0 or subnormals.
+/// The estimate below cannot handle 0 or subnormals, and this bound keeps well clear of them.
+inline constexpr double min_for_inverse_three_quarters = 1e-30;
+
+/// x^(-3/4), where x is NaN or at least that bound.
 template <class V, class T = ElementOf<V>>
 PULLBACK_INLINE V vector_inverse_three_quarters(V x) {
 #ifdef __AVX2__
@@ -51,7 +54,8 @@ PULLBACK_INLINE V vector_exp(V x) {
   using F = FloatFormat<T>;
   using Bits = Vec<std::make_unsigned_t<SameSizeInt<T>>>;
   constexpr T limit = F::is_float32 ? 105 : 750;  // Beyond this, e^x rounds to 0 or to inf.
-  x = x < -limit ? broadcast(-limit) : x > limit ? broadcast(limit) : x;
+  const V capped = x > limit ? broadcast(limit) : x;
+  x = x < -limit ? broadcast(-limit) : capped;
   const V n = VectorRounding::nearest(x * std::numbers::log2e_v<T>);
   const V r = x - n * F::ln2_high - n * F::ln2_low;
 
@@ -98,9 +102,8 @@ PULLBACK_INLINE V vector_log(V x) {
   for (int k = degree; k > 1; k -= 2) series = (series + T{2} / T(k)) * square;
   const V result = n * F::ln2_high + (f - (s * (f - series) - n * F::ln2_low));
 
-  const V special = x == 0  ? broadcast(-Limits::infinity())
-                    : x < 0 ? broadcast(Limits::quiet_NaN())
-                            : x;
+  const V not_zero = x < 0 ? broadcast(Limits::quiet_NaN()) : x;
+  const V special = x == 0 ? broadcast(-Limits::infinity()) : not_zero;
   return x > 0 && x < Limits::infinity() ? result : special;
 }
 
