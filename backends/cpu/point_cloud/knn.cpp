@@ -1,4 +1,6 @@
-// Exact nearest neighbours, by a balanced k-d tree.
+// Exact nearest neighbours, by a balanced k-d tree. Each node splits its points at the median of
+// their widest axis. A search keeps its best candidates in a max-heap, visits the nearer child
+// first, and skips any node whose bounding box cannot hold a better candidate than the worst one.
 #include <numeric>
 #include <vector>
 
@@ -18,37 +20,45 @@ struct Candidate {
 
 /// Node 1 is the root, and node n has children 2n and 2n + 1. Equal coordinates are split by id,
 /// and each node knows its lowest id, so that a search among duplicates prunes like any other.
-class Tree {
+class KdTree {
  public:
   template <class T>
-  Tree(const T* position, int64_t dims, int64_t points)
+  KdTree(const T* position, int64_t dims, int64_t points)
       : dims_(dims),
         points_(points),
         leaves_(leaf_count(points)),
-        order_(points),
+        ids_(points),
         coordinates_(dims * points),
         boxes_(2 * leaves_ * 2 * dims),
-        lowest_(2 * leaves_) {
-    std::iota<int32_t*>(order_, order_ + points, 0);
+        lowest_ids_(2 * leaves_) {
+    std::iota<int32_t*>(ids_, ids_ + points, 0);
     std::copy_n<const T*, int64_t, double*>(position, dims * points, coordinates_);
+    // The nodes of a level are independent, and take equal parts of the points.
+    constexpr double ns_per_point = 20, ns_per_coordinate = 1;
+    const double ns_per_level = (ns_per_point + ns_per_coordinate * dims) * points;
     for (int64_t nodes = 1; nodes <= leaves_; nodes *= 2) {
-      parallel_each(nodes, (20.0 + dims) * points / nodes, [&](int64_t i) {
-        build(nodes + i, {edge(i, nodes), edge(i + 1, nodes)}, edge(2 * i + 1, 2 * nodes));
+      parallel_each(nodes, ns_per_level / nodes, [&](int64_t i) {
+        const Range range{start(i, nodes), start(i + 1, nodes)};
+        const int64_t widest = find_bounds(nodes + i, range);
+        if (nodes < leaves_) split(range, start(2 * i + 1, 2 * nodes), widest);
       });
     }
   }
 
-  int32_t id(int64_t place) const { return order_[place]; }
+  int32_t id(int64_t index) const { return ids_[index]; }
 
-  /// Fills `heap` with the nearest others of the point at `place` in the tree's order.
-  void search(int64_t place, std::vector<Candidate>& heap, double* query) const {
+  /// Fills `heap`, nearest first, with the neighbours of the point at `index` in the tree's order.
+  /// The point itself is left out. `query` is scratch memory for its coordinates.
+  void search(int64_t index, std::vector<Candidate>& heap, double* query) const {
     std::fill(heap.begin(), heap.end(), Candidate{INFINITY, INT32_MAX});
-    for (int64_t d = 0; d < dims_; ++d) query[d] = coordinates_[d * points_ + place];
-    if (!heap.empty()) visit(1, place, query, heap);
+    for (int64_t d = 0; d < dims_; ++d) query[d] = coordinates_[d * points_ + index];
+    if (!heap.empty()) visit(root, index, query, heap);
     std::sort(heap.begin(), heap.end());
   }
 
  private:
+  static constexpr int64_t root = 1;
+  /// Larger leaves prune less, but their distances are computed in vectors.
   static constexpr int64_t leaf_size = 32;
 
   static int64_t leaf_count(int64_t points) {
@@ -56,9 +66,11 @@ class Tree {
     while (leaves * leaf_size < points) leaves *= 2;
     return leaves;
   }
-  int64_t edge(int64_t i, int64_t nodes) const { return i * points_ / nodes; }
+  /// Where node i of a level of `nodes` nodes starts in the tree's order.
+  int64_t start(int64_t i, int64_t nodes) const { return i * points_ / nodes; }
 
-  void build(int64_t node, Range range, int64_t middle) {
+  /// Stores a node's bounding box and lowest id, and returns the box's widest axis.
+  int64_t find_bounds(int64_t node, Range range) {
     double* box = boxes_ + node * 2 * dims_;
     int64_t widest = 0;
     for (int64_t d = 0; d < dims_; ++d) {
@@ -72,72 +84,79 @@ class Tree {
       box[2 * d + 1] = high;
       if (high - low > box[2 * widest + 1] - box[2 * widest]) widest = d;
     }
-    lowest_[node] = order_[range.begin];
-    if (node >= leaves_) return;
+    lowest_ids_[node] = ids_[range.begin];
+    return widest;
+  }
 
-    // Stable partitions keep each node's ids rising, so among equal keys the first go left.
+  /// Reorders `range` so that the points before `middle` are the lowest along axis `widest`. The
+  /// partition is stable, so each node's ids keep rising, and among equal keys the first go left.
+  void split(Range range, int64_t middle, int64_t widest) {
     const int64_t size = range.size(), left = middle - range.begin;
     const double* keys = coordinates_ + widest * points_ + range.begin;
-    std::vector<double> spare(keys, keys + size);
-    std::nth_element(spare.begin(), spare.begin() + left, spare.end());
-    const double median = spare[left];
-    int64_t ties =
+    std::vector<double> buffer(keys, keys + size);
+    std::nth_element(buffer.begin(), buffer.begin() + left, buffer.end());
+    const double median = buffer[left];
+    int64_t ties_to_left =
         left - std::count_if(keys, keys + size, [&](double key) { return key < median; });
-    std::vector<int32_t> places(size), ids(order_ + range.begin, order_ + range.end);
+    std::vector<int32_t> destinations(size), ids(ids_ + range.begin, ids_ + range.end);
     for (int64_t i = 0, low = 0, high = left; i < size; ++i) {
-      const bool tie = keys[i] == median && ties-- > 0;
+      const bool tie = keys[i] == median && ties_to_left-- > 0;
       const int64_t goes_left = (keys[i] < median) | tie;
-      places[i] = static_cast<int32_t>(goes_left != 0 ? low : high);
+      destinations[i] = static_cast<int32_t>(goes_left != 0 ? low : high);
       low += goes_left;
       high += 1 - goes_left;
     }
-    for (int64_t i = 0; i < size; ++i) order_[range.begin + places[i]] = ids[i];
+    for (int64_t i = 0; i < size; ++i) ids_[range.begin + destinations[i]] = ids[i];
     for (int64_t d = 0; d < dims_; ++d) {
       double* axis = coordinates_ + d * points_ + range.begin;
-      for (int64_t i = 0; i < size; ++i) spare[places[i]] = axis[i];
-      std::copy(spare.begin(), spare.end(), axis);
+      for (int64_t i = 0; i < size; ++i) buffer[destinations[i]] = axis[i];
+      std::copy(buffer.begin(), buffer.end(), axis);
     }
   }
 
-  /// No point of the node comes before this.
-  Candidate bound(int64_t node, const double* query) const {
+  /// A lower bound on every candidate in the node.
+  Candidate lower_bound(int64_t node, const double* query) const {
     const double* box = boxes_ + node * 2 * dims_;
     double distance = 0;
     for (int64_t d = 0; d < dims_; ++d) {
       const double gap = query[d] - std::min(std::max(query[d], box[2 * d]), box[2 * d + 1]);
       distance += gap * gap;
     }
-    return {distance, lowest_[node]};
+    return {distance, lowest_ids_[node]};
   }
 
   void visit(int64_t node, int64_t self, const double* query, std::vector<Candidate>& heap) const {
-    if (node < leaves_) {
-      const Candidate bounds[2] = {bound(2 * node, query), bound(2 * node + 1, query)};
-      const int near = bounds[1] < bounds[0] ? 1 : 0;
-      for (const int child : {near, 1 - near}) {
-        if (bounds[child] < heap[0]) visit(2 * node + child, self, query, heap);
-      }
-      return;
+    if (node >= leaves_) return scan_leaf(node, self, query, heap);
+    const Candidate bounds[2] = {lower_bound(2 * node, query), lower_bound(2 * node + 1, query)};
+    const int nearer = bounds[1] < bounds[0] ? 1 : 0;
+    for (const int child : {nearer, 1 - nearer}) {
+      if (bounds[child] < heap[0]) visit(2 * node + child, self, query, heap);
     }
-    const int64_t first = edge(node - leaves_, leaves_),
-                  size = edge(node - leaves_ + 1, leaves_) - first;
+  }
+
+  void scan_leaf(int64_t node, int64_t self, const double* query,
+                 std::vector<Candidate>& heap) const {
+    const int64_t first = start(node - leaves_, leaves_),
+                  size = start(node - leaves_ + 1, leaves_) - first;
     double distances[leaf_size] = {};
     for (int64_t d = 0; d < dims_; ++d) {
       const double* axis = coordinates_ + d * points_ + first;
       for (int64_t i = 0; i < size; ++i)
         distances[i] += (query[d] - axis[i]) * (query[d] - axis[i]);
     }
+    // The points that are close enough are listed without a branch, which would often mispredict.
     int64_t close[leaf_size], count = 0;
     for (int64_t i = 0; i < size; ++i) {
       close[count] = i;
       count += distances[i] <= heap[0].distance ? 1 : 0;
     }
     for (int64_t j = 0; j < count; ++j) {
-      const Candidate candidate{distances[close[j]], order_[first + close[j]]};
+      const Candidate candidate{distances[close[j]], ids_[first + close[j]]};
       if (candidate < heap[0] && first + close[j] != self) replace_worst(heap, candidate);
     }
   }
 
+  /// Replaces the heap's top, and sifts the new entry down.
   static void replace_worst(std::vector<Candidate>& heap, Candidate candidate) {
     size_t hole = 0;
     for (size_t child = 1; child < heap.size(); child = 2 * hole + 1) {
@@ -150,30 +169,32 @@ class Tree {
   }
 
   int64_t dims_, points_, leaves_;
-  Scratch<int32_t> order_;
+  Scratch<int32_t> ids_;
   Scratch<double> coordinates_;  // [dims, points], in the tree's order
   Scratch<double> boxes_;        // [node, dims, low or high]
-  Scratch<int32_t> lowest_;
+  Scratch<int32_t> lowest_ids_;
 };
 
 }  // namespace
 
 void run(const Knn& k) {
   with_float(k.dtype, [&]<class T>(T) {
-    const double per_point = 200 + 60 * static_cast<double>(k.k);
-    parallel_batch(k.batch, per_point * static_cast<double>(k.points), [&](int64_t item, int) {
-      const Tree tree(as<T>(k.position) + item * k.dims * k.points, k.dims, k.points);
-      // By point first: the tree's order would scatter over k rows of the result at once.
+    constexpr double ns_per_search = 200, ns_per_neighbor = 60;
+    const double ns_per_point = ns_per_search + ns_per_neighbor * static_cast<double>(k.k);
+    const double ns_per_cloud = ns_per_point * static_cast<double>(k.points);
+    parallel_batch(k.batch, ns_per_cloud, [&](int64_t item, int /*threads*/) {
+      const KdTree tree(as<T>(k.position) + item * k.dims * k.points, k.dims, k.points);
+      // Results are gathered as [points, k], so that the tree's order scatters one write, not k.
       const int64_t size = k.points * k.k;
       const Scratch<int32_t> ids(size);
       const Scratch<T> distances(size);
-      parallel_for(k.points, per_point, [&](int64_t begin, int64_t end) {
+      parallel_for(k.points, ns_per_point, [&](int64_t begin, int64_t end) {
         std::vector<Candidate> nearest(k.k - 1);
         std::vector<double> query(k.dims);
-        for (int64_t place = begin; place < end; ++place) {
-          tree.search(place, nearest, query.data());
-          int64_t at = tree.id(place) * k.k;
-          ids[at] = tree.id(place);
+        for (int64_t index = begin; index < end; ++index) {
+          tree.search(index, nearest, query.data());
+          int64_t at = tree.id(index) * k.k;
+          ids[at] = tree.id(index);
           distances[at] = 0;
           for (const Candidate& other : nearest) {
             ids[++at] = other.id;
