@@ -1,43 +1,66 @@
-// Kernels that read or write at positions held in an array.
+// Gather, scatter-add and searches of index arrays. A scatter is split among threads by outer index
+// and by column, so no two threads share a destination and each sum is taken in index order.
 #include "core/kernels/indexing.h"
-#include "backends/cpu/common/support.h"
+#include "backends/cpu/common/vector.h"
 
 namespace pullback::cpu {
 namespace {
 
-/// Calls `move(offset in the whole, offset in the picked)` for the picks `picked` of one outer
-/// index and the inner indices `columns`.
-template <class Index, class Move>
-void each_pick(const AxisView& lanes, const Positions& positions, int64_t outer, Range picked,
-               Range columns, const Move& move) {
-  const int64_t length = lanes.length, inner = lanes.inner, stride = positions.stride;
+/// A negative position counts from the end.
+PULLBACK_INLINE int64_t wrap(int64_t position, int64_t length) {
+  return position < 0 ? position + length : position;
+}
+
+/// Calls `body(offset in the indexed array, offset in the gathered array)` for some `entries` of
+/// the positions of one outer index, and for the inner indices `columns`.
+template <class Index, class Body>
+void each_position(const AxisView& axis, const Positions& positions, int64_t outer, Range entries,
+                   Range columns, const Body& body) {
+  const int64_t length = axis.length, inner = axis.inner, stride = positions.stride;
   const Index* list = as<Index>(positions.data) + outer * positions.outer_stride;
-  const int64_t whole = outer * length * inner, part = outer * positions.count * inner;
-  const auto place = [&](int64_t position) { return position < 0 ? position + length : position; };
+  const int64_t indexed = outer * length * inner, gathered = outer * positions.count * inner;
   if (inner == 1) {
-    _Pragma("GCC unroll 4") for (int64_t j = picked.begin; j < picked.end; ++j) {
-      move(whole + place(list[j * stride]), part + j);
+    _Pragma("GCC unroll 4") for (int64_t j = entries.begin; j < entries.end; ++j) {
+      body(indexed + wrap(list[j * stride], length), gathered + j);
     }
     return;
   }
-  const int64_t step = positions.inner_stride;
-  for (int64_t j = picked.begin; j < picked.end; ++j) {
-    if (step == 0) {
-      const int64_t row = whole + place(list[j * stride]) * inner;
-      for (int64_t i = columns.begin; i < columns.end; ++i) move(row + i, part + j * inner + i);
+  const int64_t inner_stride = positions.inner_stride;
+  for (int64_t j = entries.begin; j < entries.end; ++j) {
+    if (inner_stride == 0) {
+      const int64_t row = indexed + wrap(list[j * stride], length) * inner;
+      for (int64_t i = columns.begin; i < columns.end; ++i) body(row + i, gathered + j * inner + i);
     } else {
       for (int64_t i = columns.begin; i < columns.end; ++i) {
-        move(whole + place(list[j * stride + i * step]) * inner + i, part + j * inner + i);
+        const int64_t row = indexed + wrap(list[j * stride + i * inner_stride], length) * inner;
+        body(row + i, gathered + j * inner + i);
       }
     }
   }
 }
 
+template <class T, class Index>
+void gather(const Gather& k) {
+  constexpr double ns_per_position = 1, ns_per_element = 0.5;
+  const int64_t count = k.positions.count, inner = k.axis.inner;
+  const double ns_per_row = ns_per_position + ns_per_element * static_cast<double>(inner);
+  parallel_for(k.axis.outer * count, ns_per_row, [&](int64_t begin, int64_t end) {
+    const T* in = as<T>(k.in);
+    T* out = as<T>(k.out);
+    for (int64_t outer = begin / count; outer * count < end; ++outer) {
+      const Range entries{std::max<int64_t>(begin - outer * count, 0),
+                          std::min(end - outer * count, count)};
+      each_position<Index>(k.axis, k.positions, outer, entries, {0, inner},
+                           [=](int64_t from, int64_t to) { out[to] = in[from]; });
+    }
+  });
+}
+
 /// Up to this many terms, a float32 sum is off by at most a part in 10^5. Past 2^24 it would stop
 /// growing altogether.
-constexpr int64_t most_float32_terms = 256;
+constexpr int64_t max_float32_terms = 256;
 
-/// Whether most of the result stays 0, so that only the sums that are picked are worth touching.
+/// Whether most of the result stays 0, so that only the indexed sums are worth visiting.
 bool is_sparse(const ScatterAdd& k) { return 2 * k.positions.count < k.axis.length; }
 
 /// Adds to some columns of one outer index in float64, and rounds once.
@@ -50,30 +73,28 @@ void scatter_in_float64(const ScatterAdd& k, int64_t outer, Range columns) {
   float* out = as<float>(k.out) + outer * length * inner + columns.begin;
   const Positions& p = k.positions;
   const Index* list = as<Index>(p.data) + outer * p.outer_stride + columns.begin * p.inner_stride;
+  // Calls `body(float64 sum, element of the result, term)` for each term.
   const auto each_term = [=, width = columns.size()](const auto& body) {
-    const auto place = [=](int64_t position) {
-      return position < 0 ? position + length : position;
-    };
     if (inner == 1 && p.stride == 1) {
-      constexpr int64_t line = 16, ahead = 256;  // elements, which are fetched while these add
+      constexpr int64_t line = cache_line_bytes / sizeof(float), ahead = 16 * line;
       for (int64_t first = 0; first < count; first += line) {
         __builtin_prefetch(list + first + ahead);
         __builtin_prefetch(in + first + ahead);
-        __builtin_prefetch(out + first, 0, 2);
+        __builtin_prefetch(out + first, 0, l2_cache);
         for (int64_t j = first; j < std::min(first + line, count); ++j) {
-          const int64_t row = place(list[j]);
+          const int64_t row = wrap(list[j], length);
           body(sums[row], out[row], in[j]);
         }
       }
       return;
     }
     for (int64_t j = 0; j < count; ++j) {
-      const int64_t shared = place(list[j * p.stride]);
+      const int64_t common_row = wrap(list[j * p.stride], length);
       for (int64_t i = 0; p.inner_stride == 0 && i < width; ++i) {
-        body(sums[shared * width + i], out[shared * inner + i], in[j * inner + i]);
+        body(sums[common_row * width + i], out[common_row * inner + i], in[j * inner + i]);
       }
       for (int64_t i = 0; p.inner_stride != 0 && i < width; ++i) {
-        const int64_t row = place(list[j * p.stride + i * p.inner_stride]);
+        const int64_t row = wrap(list[j * p.stride + i * p.inner_stride], length);
         body(sums[row * width + i], out[row * inner + i], in[j * inner + i]);
       }
     }
@@ -93,67 +114,58 @@ void scatter_in_float64(const ScatterAdd& k, int64_t outer, Range columns) {
   }
 }
 
-}  // namespace
-
-void run(const Gather& k) {
-  const int64_t count = k.positions.count, inner = k.axis.inner;
-  parallel_for(
-      k.axis.outer * count, 1 + 0.5 * static_cast<double>(inner), [&](int64_t begin, int64_t end) {
-        with_word(k.item_size, [&]<class T>(T) {
-          with_index(k.positions.dtype, [&]<class Index>(Index) {
-            for (int64_t outer = begin / count; outer * count < end; ++outer) {
-              const Range picked{std::max<int64_t>(begin - outer * count, 0),
-                                 std::min(end - outer * count, count)};
-              each_pick<Index>(k.axis, k.positions, outer, picked, {0, inner},
-                               [in = as<T>(k.in), out = as<T>(k.out)](int64_t whole, int64_t part) {
-                                 out[part] = in[whole];
-                               });
-            }
-          });
-        });
-      });
-}
-
-// Tasks own whole lanes, so each destination is summed in the order of the picks.
-void run(const ScatterAdd& k) {
+template <class T, class Index>
+void scatter_add(const ScatterAdd& k) {
+  constexpr double ns_per_term = 1, ns_per_cleared_element = 0.1;
+  // This many columns span two cache lines in float32. A thread takes no fewer, to limit false
+  // sharing, and the float64 path takes no more at a time, to bound its memory.
+  constexpr int64_t strip = 32;
   const int64_t length = k.axis.length, inner = k.axis.inner, count = k.positions.count;
-  const double nanoseconds = inner * (count + 0.1 * length);
-  const bool widens = k.dtype == DType::float32 && k.most_terms > most_float32_terms;
-  with_float(k.dtype, [&]<class T>(T) {
-    with_index(k.positions.dtype, [&]<class Index>(Index) {
-      parallel_batch(k.axis.outer, nanoseconds, [&](int64_t outer, int ways) {
-        if (!widens || is_sparse(k)) {
-          parallel_zero(as<T>(k.out) + outer * length * inner, length * inner);
-        }
-        if (widens) {
-          constexpr int64_t strip = 32;  // columns at a time, which bounds the float64 memory
-          const int64_t strips = ceil_div(inner, strip);
-          return parallel_each(strips, nanoseconds / static_cast<double>(strips), [&](int64_t i) {
-            scatter_in_float64<Index>(k, outer, {i * strip, std::min((i + 1) * strip, inner)});
-          });
-        }
-        const int64_t parts = std::clamp<int64_t>(inner / 32, 1, ways);
-        parallel_each(parts, nanoseconds, [&](int64_t i) {
-          each_pick<Index>(k.axis, k.positions, outer, {0, count}, nth_part(inner, parts, i),
-                           [in = as<T>(k.in), out = as<T>(k.out)](int64_t whole, int64_t part) {
-                             out[whole] += in[part];
-                           });
-        });
+  const double ns_per_outer = inner * (ns_per_term * count + ns_per_cleared_element * length);
+  const bool needs_float64 = k.dtype == DType::float32 && k.most_terms > max_float32_terms;
+  const T* in = as<T>(k.in);
+  T* out = as<T>(k.out);
+  parallel_batch(k.axis.outer, ns_per_outer, [&](int64_t outer, int threads) {
+    if (!needs_float64 || is_sparse(k)) parallel_zero(out + outer * length * inner, length * inner);
+    if (needs_float64) {
+      const int64_t strips = ceil_div(inner, strip);
+      return parallel_each(strips, ns_per_outer / static_cast<double>(strips), [&](int64_t i) {
+        scatter_in_float64<Index>(k, outer, {i * strip, std::min((i + 1) * strip, inner)});
       });
+    }
+    const int64_t parts = std::clamp<int64_t>(inner / strip, 1, threads);
+    parallel_each(parts, ns_per_outer, [&](int64_t i) {
+      each_position<Index>(k.axis, k.positions, outer, {0, count}, nth_part(inner, parts, i),
+                           [=](int64_t to, int64_t from) { out[to] += in[from]; });
     });
   });
 }
 
+}  // namespace
+
+void run(const Gather& k) {
+  with_word(k.item_size, [&]<class T>(T) {
+    with_index(k.positions.dtype, [&]<class Index>(Index) { gather<T, Index>(k); });
+  });
+}
+
+void run(const ScatterAdd& k) {
+  with_float(k.dtype, [&]<class T>(T) {
+    with_index(k.positions.dtype, [&]<class Index>(Index) { scatter_add<T, Index>(k); });
+  });
+}
+
+// Nearly always all is in range, which a vectorised pass for the extremes shows quickly.
 void run(const FindOutside& k) {
   with_index(k.dtype, [&]<class Index>(Index) {
     const Index *in = as<Index>(k.in), *end = in + k.size;
-    Index least = *in, most = *in;
+    Index lowest = *in, highest = *in;
     for (const Index* i = in; i < end; ++i) {
-      least = std::min(least, *i);
-      most = std::max(most, *i);
+      lowest = std::min(lowest, *i);
+      highest = std::max(highest, *i);
     }
     const auto outside = [&](Index i) { return i < k.low || i > k.high; };
-    *k.host_offset = outside(least) || outside(most) ? std::find_if(in, end, outside) - in : -1;
+    *k.host_offset = outside(lowest) || outside(highest) ? std::find_if(in, end, outside) - in : -1;
   });
 }
 
