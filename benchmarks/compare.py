@@ -58,22 +58,16 @@ class Row:
         )
 
 
-def draw(rows: list[Row], title: str, path: Path) -> None:
+def draw(ratios: dict[str, float], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7, 4.5), layout="constrained")
     axes = figure.subplots()
-    names = [row.case.name for row in rows]
-    axes.barh(names, [row.ratio for row in rows], color="#4878a8")
-    axes.scatter(
-        [row.target for row in rows], names, marker="|", s=200, color="black", label="target"
-    )
-    for i, row in enumerate(rows):
-        axes.text(max(row.ratio, row.target), i, f"  {row.ratio:.1f}x", va="center")
-    axes.set(xlabel="times faster than the fastest peer, forward plus backward", title=title)
+    bars = axes.barh(list(ratios), list(ratios.values()), color="#4878a8")
+    axes.bar_label(bars, fmt="%.1fx", padding=4)
+    axes.set(xlabel="times as fast as the fastest peer, forward plus backward", title=title)
     axes.margins(x=0.1, y=0.02)
     axes.invert_yaxis()
-    axes.legend(loc="lower right")
     figure.savefig(path, dpi=110)
 
 
@@ -121,7 +115,7 @@ def main() -> None:
     print(*rows, sep="\n")
     print(f"\n{sum(row.ratio >= row.target for row in rows)} of {len(rows)} meet their target.")
     if arguments.chart:
-        draw(rows, title, arguments.chart)
+        draw({row.case.name: row.ratio for row in rows}, title, arguments.chart)
 
 
 if __name__ == "__main__":

@@ -77,7 +77,7 @@ def compare_knn() -> None:
 
 
 def main() -> None:
-    print("| Workload | Time, 10x the input | Memory, 10x | Two threads | Peak over needed |")
+    print("| Workload | Time | Memory | Two threads | Peak memory |")
     print("|---|--:|--:|--:|--:|")
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as fresh_process:
         for case in (case for case in CASES if case.name in LARGE):
@@ -86,11 +86,9 @@ def main() -> None:
                 fresh_process.apply(profile, [replace(case, shape=(batch, channels, n, *rest))])
                 for n in (first, 10 * first)
             )
-            # Flex convolution is allowed its moments and their gradient on top.
-            moments = 2 * 4 * 4 * channels * 10 * first if case.op == "flex_convolution" else 0
             print(
                 f"| {case.name} | {large[0] / small[0]:.1f}x | {large[2] / small[2]:.1f}x "
-                f"| {large[1] / large[0]:.2f}x | {(large[2] - moments) / large[3]:.2f} |",
+                f"| {large[1] / large[0]:.2f}x | {large[2] / large[3]:.2f} |",
                 flush=True,
             )
     compare_knn()

@@ -20,7 +20,12 @@ class Rng {
   double magnitude() { return 0.5 + 0x1p-54 * (bits_() >> 11); }
   /// Of either sign, and of a size in [0.5, 0.875) or twice that, so that no output is left out.
   /// It has 8 significant bits, and so is exact in every float type.
-  double cotangent() { return sign() * (0.5 + index_below(96) / 256.0) * (1 + index_below(2)); }
+  double cotangent() {
+    // One draw in each statement, so that every compiler makes them in the same order.
+    const double direction = sign();
+    const double magnitude = 0.5 + index_below(96) / 256.0;
+    return direction * magnitude * (1 + index_below(2));
+  }
 
  private:
   std::mt19937_64 bits_;

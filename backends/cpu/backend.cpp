@@ -18,10 +18,10 @@ void* allocate(int, int64_t bytes) {
   static const int64_t installed = int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE);
   if (bytes > installed) return nullptr;
   // Huge pages spare page faults and TLB misses. From two on, aligning to one wastes little.
-  constexpr int64_t huge_page = 2 << 20, cache_line = 64;
+  constexpr int64_t huge_page = 2 << 20;
   const bool is_large = bytes >= 2 * huge_page;
   void* buffer = nullptr;
-  if (posix_memalign(&buffer, is_large ? huge_page : cache_line, bytes) != 0) return nullptr;
+  if (posix_memalign(&buffer, is_large ? huge_page : cache_line_bytes, bytes) != 0) return nullptr;
 #ifdef __linux__
   if (is_large) madvise(buffer, bytes, MADV_HUGEPAGE);
 #endif
@@ -29,8 +29,8 @@ void* allocate(int, int64_t bytes) {
 }
 
 void copy(int, void* to, const void* from, int64_t bytes) {
-  constexpr double nanoseconds_per_byte = 0.1;
-  parallel_for(bytes, nanoseconds_per_byte, [&](int64_t begin, int64_t end) {
+  constexpr double ns_per_byte = 0.1;
+  parallel_for(bytes, ns_per_byte, [&](int64_t begin, int64_t end) {
     memcpy(as<char>(to) + begin, as<char>(from) + begin, end - begin);
   });
 }

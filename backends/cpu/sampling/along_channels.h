@@ -61,7 +61,7 @@ class AlongChannels {
           for (int t = 0; t < Taps; ++t) products[t][j] = sums[t];
         }
         for (int t = 0; t < Taps; ++t)
-          store(dots + (first + t) * pitch + block, sums_of<T>(products[t]));
+          store(dots + (first + t) * pitch + block, horizontal_sums<T>(products[t]));
       }
     });
   }

@@ -75,7 +75,8 @@ struct ChunkTaps {
     const Rule rule(s, s.rank - 1);
     with_tap_count(s.filter, [&](auto side) {
       for (int64_t i = 0; i < padded_points; i += lanes<T>) {
-        store_ids(layer + i, rule.template taps<side>(load(coordinates_[s.rank - 1] + i)).start);
+        store_as_int32(layer + i,
+                       rule.template taps<side>(load(coordinates_[s.rank - 1] + i)).start);
       }
     });
     find_layer_ranges();
@@ -147,7 +148,7 @@ struct ChunkTaps {
       PULLBACK_UNROLL
       for (int axis = 0; axis < Rank; ++axis) {
         along[axis] = rules[axis].template taps<Side>(load(coordinates_[axis] + i));
-        store_ids(starts[axis] + i, along[axis].start);
+        store_as_int32(starts[axis] + i, along[axis].start);
         Vec<T>* factors = factors_ + factors_at<Side, Rank>(i / lanes<T>, axis);
         for (int t = 0; with_slopes && t < Side; ++t) {
           factors[t] = along[axis].weight[t];
