@@ -344,7 +344,8 @@ bool InputCheck::failures_may_be_ties() const {
     // In every other sample the failed element moves less, which puts it between its tied partners.
     const auto nearby = function.try_evaluate(function.shifted_inputs([&](int i, int64_t element) {
       const bool moves_less = sample % 2 == 0 && i == input && element == failures[0].element;
-      return precision.tie_shift * rng_.sign() * rng_.magnitude() * (moves_less ? 0.25 : 1);
+      const double sign = rng_.sign();
+      return precision.tie_shift * sign * rng_.magnitude() * (moves_less ? 0.25 : 1);
     }));
     if (!nearby) continue;
     const double analytic = dot(direction, function.gradient(*nearby, cotangent, input));
