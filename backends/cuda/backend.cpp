@@ -1,4 +1,4 @@
-// Devices, memory and transfers, and the table that the core loads.
+// The CUDA back end's entry point: finds GPUs, allocates and copies memory, and reports errors.
 #include "backends/cuda/common/runtime.h"
 
 #include <array>
@@ -15,44 +15,46 @@ PULLBACK_KERNELS(PULLBACK_DECLARE_RUN)
 
 namespace {
 
-/// Pinned buffers, used in turn. A copy straight from the caller's memory would either wait for the
-/// GPU (pageable memory) or still be reading after it returns (pinned memory).
-class Staging {
+/// A ring of pinned host buffers for uploads. A copy straight from the caller's memory would wait
+/// for the GPU if that is pageable, and would still be reading after it returns if that is pinned.
+class StagingBuffers {
  public:
   void upload(std::byte* to, const std::byte* from, int64_t bytes) {
     // Pinning can wait for the GPU, so the first upload pins every slot.
     if (pinned_ == nullptr) check(cudaMallocHost(&pinned_, slots * slot_bytes), "cudaMallocHost");
     for (int64_t done = 0; done < bytes; done += slot_bytes) {
-      const int64_t slot = next_++ % slots, count = std::min(slot_bytes, bytes - done);
-      cudaEvent_t& copied = copied_[slot];
-      if (copied == nullptr) {
-        check(cudaEventCreateWithFlags(&copied, cudaEventDisableTiming), "cudaEventCreate");
+      const int64_t slot = next_slot_++ % slots, count = std::min(slot_bytes, bytes - done);
+      cudaEvent_t& copy_done = copy_done_[slot];
+      if (copy_done == nullptr) {
+        check(cudaEventCreateWithFlags(&copy_done, cudaEventDisableTiming), "cudaEventCreate");
       }
-      check(cudaEventSynchronize(copied), "cudaEventSynchronize");
+      check(cudaEventSynchronize(copy_done), "cudaEventSynchronize");
 
       void* buffer = static_cast<std::byte*>(pinned_) + slot * slot_bytes;
       std::memcpy(buffer, from + done, count);
       check(cudaMemcpyAsync(to + done, buffer, count, cudaMemcpyHostToDevice, cudaStreamLegacy),
             "cudaMemcpyAsync");
-      check(cudaEventRecord(copied, cudaStreamLegacy), "cudaEventRecord");
+      check(cudaEventRecord(copy_done, cudaStreamLegacy), "cudaEventRecord");
     }
   }
 
  private:
+  // The host waits only when every slot is in use, so it can run this far ahead of the GPU.
   static constexpr int64_t slots = 64, slot_bytes = 1 << 20;
-  std::array<cudaEvent_t, slots> copied_{};
+  std::array<cudaEvent_t, slots> copy_done_{};
   void* pinned_ = nullptr;
-  int64_t next_ = 0;
+  int64_t next_slot_ = 0;
 };
 
 struct GpuState {
   Gpu gpu;
   std::string name;
   std::mutex mutex;  // guards what follows
-  Staging staging;
-  cudaEvent_t handed_over = nullptr;
+  StagingBuffers staging;
+  cudaEvent_t work_done = nullptr;
 };
 
+/// Throws an error that says what is missing if there is no GPU.
 int count_devices() {
   int count = 0, driver = 0;
   const cudaError_t status = cudaGetDeviceCount(&count);
@@ -64,6 +66,7 @@ int count_devices() {
         "container pass the GPU in, or use the device 'cpu'.");
   }
   if (status == cudaErrorInsufficientDriver) {
+    // CUDA numbers its versions as 1000 * major + 10 * minor.
     throw RuntimeError("cuda is not available: the NVIDIA driver supports CUDA ", driver / 1000,
                        ", but pullback was built with CUDA ", CUDART_VERSION / 1000,
                        ". Update the driver, or build with an older toolkit.");
@@ -72,16 +75,16 @@ int count_devices() {
                      cudaGetErrorString(status), "). Check nvidia-smi and CUDA_VISIBLE_DEVICES.");
 }
 
-/// Never destroyed, because tensors in static storage may be freed after it would be.
-std::vector<GpuState>& states() {
+/// These are never destroyed, because a static tensor may be freed later than a static vector.
+std::vector<GpuState>& gpu_states() {
   static auto* all = [] {
     std::vector<GpuState> found(count_devices());
     for (int index = 0; index < std::ssize(found); ++index) {
-      cudaDeviceProp about{};
-      check(cudaGetDeviceProperties(&about, index), "cudaGetDeviceProperties");
-      found[index].gpu = {index, about.multiProcessorCount,
-                          static_cast<int64_t>(about.totalGlobalMem)};
-      found[index].name = about.name;
+      cudaDeviceProp properties{};
+      check(cudaGetDeviceProperties(&properties, index), "cudaGetDeviceProperties");
+      found[index].gpu = {index, properties.multiProcessorCount,
+                          static_cast<int64_t>(properties.totalGlobalMem)};
+      found[index].name = properties.name;
     }
     return new std::vector<GpuState>(std::move(found));
   }();
@@ -90,39 +93,39 @@ std::vector<GpuState>& states() {
 
 thread_local int active_device = 0;
 
-/// A failure where nothing can be thrown. The next call that can throw reports it.
-std::atomic<cudaError_t> unreported = cudaSuccess;
+/// An error from a function that cannot throw. The next DeviceGuard throws it.
+std::atomic<cudaError_t> deferred_error = cudaSuccess;
 
-void report_later(cudaError_t status) {
-  if (status != cudaSuccess) unreported = status;
+void defer_error(cudaError_t status) {
+  if (status != cudaSuccess) deferred_error = status;
 }
 
-/// Makes a GPU current for one call. The choice is shared with every other CUDA library on this
-/// thread, so it is put back afterwards.
-class OnDevice {
+/// Makes a GPU current for one scope, and then restores the previous one, because every CUDA
+/// library on this thread shares that setting.
+class DeviceGuard {
  public:
-  explicit OnDevice(int device) : device_(device) {
-    check(unreported.exchange(cudaSuccess), "freeing memory or changing device");
-    check(cudaGetDevice(&before_), "cudaGetDevice");
+  explicit DeviceGuard(int device) : device_(device) {
+    check(deferred_error.exchange(cudaSuccess), "freeing memory or changing device");
+    check(cudaGetDevice(&previous_), "cudaGetDevice");
     check(cudaSetDevice(device), "cudaSetDevice");
   }
-  ~OnDevice() {
-    if (before_ != device_) report_later(cudaSetDevice(before_));
+  ~DeviceGuard() {
+    if (previous_ != device_) defer_error(cudaSetDevice(previous_));
   }
-  OnDevice(const OnDevice&) = delete;
-  OnDevice& operator=(const OnDevice&) = delete;
+  DeviceGuard(const DeviceGuard&) = delete;
+  DeviceGuard& operator=(const DeviceGuard&) = delete;
 
  private:
-  int device_, before_ = 0;
+  int device_, previous_ = 0;
 };
 
 void synchronize(int device) {
-  const OnDevice on(device);
+  const DeviceGuard guard(device);
   check(cudaStreamSynchronize(cudaStreamLegacy), "cudaStreamSynchronize");
 }
 
 void* allocate(int device, int64_t bytes) {
-  const OnDevice on(device);
+  const DeviceGuard guard(device);
   void* buffer = nullptr;
   const cudaError_t status = cudaMalloc(&buffer, bytes);
   if (status == cudaErrorMemoryAllocation) return nullptr;
@@ -131,44 +134,48 @@ void* allocate(int device, int64_t bytes) {
 }
 
 void release(int device, void* buffer) noexcept {
-  int before = device;
-  report_later(cudaGetDevice(&before));
-  report_later(cudaSetDevice(device));
-  report_later(cudaStreamSynchronize(cudaStreamLegacy));  // cudaFree does not promise to wait
-  report_later(cudaFree(buffer));
-  if (before != device) report_later(cudaSetDevice(before));
+  int previous = device;
+  defer_error(cudaGetDevice(&previous));
+  defer_error(cudaSetDevice(device));
+  defer_error(cudaStreamSynchronize(cudaStreamLegacy));  // cudaFree does not promise to wait
+  defer_error(cudaFree(buffer));
+  if (previous != device) defer_error(cudaSetDevice(previous));
 }
 
+/// This keeps the buffers of a large training step, and leaves some memory to other libraries.
+int64_t default_cache_limit(int device) { return gpu_states()[device].gpu.bytes / 4 * 3; }
+
 void upload(int device, void* to, const void* from_host, int64_t bytes) {
-  const OnDevice on(device);
-  GpuState& state = states()[device];
+  const DeviceGuard guard(device);
+  GpuState& state = gpu_states()[device];
   const std::lock_guard lock(state.mutex);
   state.staging.upload(static_cast<std::byte*>(to), static_cast<const std::byte*>(from_host),
                        bytes);
 }
 
 void download(int device, void* to_host, const void* from, int64_t bytes) {
-  const OnDevice on(device);
-  read_back(to_host, from, bytes);
+  const DeviceGuard guard(device);
+  copy_to_host(to_host, from, bytes);
 }
 
 void hand_over(int device, std::intptr_t stream) {
-  if (stream <= 1) return;  // -1 asks for no ordering, and 1 is the stream that we use
-  const OnDevice on(device);
-  GpuState& state = states()[device];
+  // In DLPack, -1 asks for no ordering, and 1 is the legacy default stream, which is ours.
+  if (stream <= 1) return;
+  const DeviceGuard guard(device);
+  GpuState& state = gpu_states()[device];
   const std::lock_guard lock(state.mutex);
-  if (state.handed_over == nullptr) {
-    check(cudaEventCreateWithFlags(&state.handed_over, cudaEventDisableTiming), "cudaEventCreate");
+  if (state.work_done == nullptr) {
+    check(cudaEventCreateWithFlags(&state.work_done, cudaEventDisableTiming), "cudaEventCreate");
   }
-  check(cudaEventRecord(state.handed_over, cudaStreamLegacy), "cudaEventRecord");
+  check(cudaEventRecord(state.work_done, cudaStreamLegacy), "cudaEventRecord");
   // NOLINTNEXTLINE(performance-no-int-to-ptr): DLPack passes the handle as a number.
-  check(cudaStreamWaitEvent(reinterpret_cast<cudaStream_t>(stream), state.handed_over, 0),
+  check(cudaStreamWaitEvent(reinterpret_cast<cudaStream_t>(stream), state.work_done, 0),
         "cudaStreamWaitEvent");
 }
 
 template <class Kernel>
 void run_on_active_device(const Kernel& k) {
-  const OnDevice on(active_device);
+  const DeviceGuard guard(active_device);
   run(k);
 }
 
@@ -180,19 +187,18 @@ void check(cudaError_t status, const char* what) {
     throw MemoryError("there is no room on the GPU for ", what,
                       ". Drop tensors that are not needed.");
   }
+  const bool wrong_architecture = status == cudaErrorNoKernelImageForDevice;
   throw RuntimeError("CUDA failed in ", what, ": ", cudaGetErrorString(status), ".",
-                     status == cudaErrorNoKernelImageForDevice
-                         ? " Build with this GPU in CMAKE_CUDA_ARCHITECTURES."
-                         : "");
+                     wrong_architecture ? " Build with this GPU in CMAKE_CUDA_ARCHITECTURES." : "");
 }
 
-const Gpu& current_gpu() { return states()[active_device].gpu; }
+const Gpu& current_gpu() { return gpu_states()[active_device].gpu; }
 
-void read_back(void* to_host, const void* from, int64_t bytes) {
+void copy_to_host(void* to_host, const void* from, int64_t bytes) {
   check(cudaMemcpy(to_host, from, bytes, cudaMemcpyDeviceToHost), "cudaMemcpy");
 }
 
-void clear(void* data, int64_t bytes) {
+void fill_with_zeros(void* data, int64_t bytes) {
   check(cudaMemsetAsync(data, 0, bytes, cudaStreamLegacy), "cudaMemsetAsync");
 }
 
@@ -203,13 +209,13 @@ const pullback::Backend* pullback_backend() {
 #define PULLBACK_LIST_ON_DEVICE(Kernel) .run_##Kernel = run_on_active_device<Kernel>,
   static const pullback::KernelTable kernels{PULLBACK_KERNELS(PULLBACK_LIST_ON_DEVICE)};
   static const pullback::Backend table{
-      .device_count = [] { return static_cast<int>(states().size()); },
-      .device_name = [](int device) { return states()[device].name; },
+      .device_count = [] { return static_cast<int>(gpu_states().size()); },
+      .device_name = [](int device) { return gpu_states()[device].name; },
       .activate = [](int device) { active_device = device; },
       .synchronize = synchronize,
       .allocate = allocate,
       .release = release,
-      .cache_limit = [](int device) { return states()[device].gpu.bytes / 4 * 3; },
+      .cache_limit = default_cache_limit,
       .upload = upload,
       .download = download,
       .hand_over = hand_over,

@@ -1,91 +1,133 @@
-// The passes of a scatter, and gather with its transpose.
-#include "backends/cuda/common/scatter.cuh"
+// Gather and its transpose, the range check of indices, and `nonzero`.
 #include "core/kernels/indexing.h"
+
+#include "backends/cuda/common/reduce.cuh"
+#include "backends/cuda/common/scatter.cuh"
 
 namespace pullback::cuda {
 namespace {
 
-template <class T>
-__global__ void finish_sums(Scatter scatter, int64_t size) {
-  for (const int64_t i : thread_items(size)) scatter.finish<T>(i);
-}
-
-/// Maps each element of [outer, count, inner] to the one of [outer, length, inner] that it picks.
-struct Picker {
-  Picker(AxisView lanes, Positions positions)
-      : lanes(lanes), positions(positions), picks(lanes.outer, positions.count, lanes.inner) {}
+/// Maps a flat index of the gathered array, [outer, count, inner], to the flat index that it reads
+/// in the source, [outer, length, inner].
+struct GatherMap {
+  GatherMap(AxisView axis, Positions positions)
+      : axis(axis), positions(positions), gathered(axis.outer, positions.count, axis.inner) {}
 
   __device__ int64_t operator()(int64_t item) const {
-    const auto [o, j, i] = picks.split(item).at;
+    const auto [o, j, i] = gathered.unravel(item).at;
     const Positions& p = positions;
-    const int64_t at = o * p.outer_stride + j * p.stride + i * p.inner_stride;
+    const int64_t offset = o * p.outer_stride + j * p.stride + i * p.inner_stride;
     const int64_t position =
-        p.dtype == DType::int32 ? as<int32_t>(p.data)[at] : as<int64_t>(p.data)[at];
-    return (o * lanes.length + position + (position < 0 ? lanes.length : 0)) * lanes.inner + i;
+        p.dtype == DType::int32 ? as<int32_t>(p.data)[offset] : as<int64_t>(p.data)[offset];
+    return (o * axis.length + position + (position < 0 ? axis.length : 0)) * axis.inner + i;
   }
 
-  AxisView lanes;
+  AxisView axis;
   Positions positions;
-  Box<3> picks;
+  IndexSpace<3> gathered;
 };
 
 template <class Word>
-__global__ void gather(Picker picker, const Word* in, Word* out) {
-  for (const int64_t i : thread_items(picker.picks.size)) out[i] = in[picker(i)];
+__global__ void gather(GatherMap map, const Word* in, Word* out) {
+  for (const int64_t i : grid_stride(map.gathered.size)) out[i] = in[map(i)];
+}
+
+/// For terms whose destinations all differ. Adding 0 turns -0 into 0, as a sum from zeros does.
+template <class T>
+__global__ void scatter_unique(GatherMap map, const T* in, T* out) {
+  for (const int64_t i : grid_stride(map.gathered.size)) out[map(i)] = 0 + in[i];
 }
 
 template <class T>
-__global__ void scatter_alone(Picker picker, const T* in, T* out) {
-  for (const int64_t i : thread_items(picker.picks.size)) out[picker(i)] = 0 + in[i];
+__global__ void scatter_add(GatherMap map, const T* in, FixedPointScatter out) {
+  for (const int64_t i : grid_stride(map.gathered.size)) out.add(map(i), in[i]);
 }
 
+/// Finds the offset of the first element that is not in [low, high], or `size` if there is none.
 template <class T>
-__global__ void scatter_add(Picker picker, const T* in, Scatter out) {
-  for (const int64_t i : thread_items(picker.picks.size)) out.add(picker(i), in[i]);
+struct OutsideReducer {
+  using State = int64_t;
+  int64_t size, low, high;
+  const T* in;
+  int64_t* out;
+
+  __device__ State identity() const { return size; }
+  __device__ State operator()(State a, State b) const { return smaller(a, b); }
+  __device__ State load(int64_t, int64_t j, int64_t) const {
+    return in[j] < low || in[j] > high ? j : size;
+  }
+  __device__ void store(int64_t, State offset) const { *out = offset; }
+};
+
+enum class NonzeroPass { count, write };
+
+/// A warp takes each chunk of the mask. The first pass counts its true elements into `counts`. The
+/// second writes their offsets, after those of the chunks before it.
+__global__ void nonzero(Nonzero k, int64_t chunks, int64_t chunk_length, int64_t* counts,
+                        NonzeroPass pass) {
+  const bool writing = pass == NonzeroPass::write;
+  for (const int64_t item : grid_stride(chunks * warp_size)) {
+    const int64_t chunk = item / warp_size, end = smaller((chunk + 1) * chunk_length, k.size);
+    const int lane = item % warp_size;
+    int64_t found = 0;
+    for (int64_t i = lane; writing && i < chunk; i += warp_size) found += counts[i];
+    found = warp_reduce(found, warp_size, op::add{});
+
+    const unsigned earlier_lanes = (1U << lane) - 1;
+    for (int64_t first = chunk * chunk_length; first < end; first += warp_size) {
+      const bool is_true = first + lane < end && k.in[first + lane];
+      const unsigned true_lanes = __ballot_sync(full_warp_mask, is_true);
+      if (writing && is_true) k.out[found + __popc(true_lanes & earlier_lanes)] = first + lane;
+      found += __popc(true_lanes);
+    }
+    if (!writing && lane == 0) counts[chunk] = found;
+  }
 }
 
 }  // namespace
 
-void Scatter::into(void* out, DType dtype, int64_t size, int64_t most_terms,
-                   const std::function<void(const Scatter&)>& pass) {
-  const int64_t words = size * (dtype == DType::float64 ? 2 : 1);
-  Scratch<Word64> sums(words);
-  clear(out, size * item_size(dtype));
-  clear(sums.data(), words * int64_t{sizeof(Word64)});
-
-  Scatter scatter;
-  scatter.out_ = out;
-  scatter.sums_ = sums.data();
-  scatter.size_ = size;
-  scatter.bits_ = 63 - static_cast<int>(std::bit_width(static_cast<Word64>(most_terms)));
-  scatter.unit_ = std::ldexp(1.0, scatter.bits_);
-  for (const bool measuring : {true, false}) {
-    scatter.measuring_ = measuring;
-    pass(scatter);
-  }
-  with_float(dtype, [&]<class T>(T) { start(finish_sums<T>, threads_for(size), scatter, size); });
-}
-
 void run(const Gather& k) {
-  const Picker picker(k.axis, k.positions);
+  const GatherMap map(k.axis, k.positions);
   with_word(k.item_size, [&]<class Word>(Word) {
-    start(gather<Word>, threads_for(picker.picks.size), picker, as<Word>(k.in), as<Word>(k.out));
+    launch_kernel(gather<Word>, grid_for(map.gathered.size), map, as<Word>(k.in), as<Word>(k.out));
   });
 }
 
 void run(const ScatterAdd& k) {
-  const Picker picker(k.axis, k.positions);
-  const Grid grid = threads_for(picker.picks.size);
+  const GatherMap map(k.axis, k.positions);
+  const Grid grid = grid_for(map.gathered.size);
   const int64_t size = k.axis.outer * k.axis.length * k.axis.inner;
   with_float(k.dtype, [&]<class T>(T) {
-    if (k.positions.count == 1) {  // no two terms meet
-      clear(k.out, size * item_size(k.dtype));
-      return start(scatter_alone<T>, grid, picker, as<T>(k.in), as<T>(k.out));
+    if (k.positions.count == 1) {
+      fill_with_zeros(k.out, size * item_size(k.dtype));
+      return launch_kernel(scatter_unique<T>, grid, map, as<T>(k.in), as<T>(k.out));
     }
-    Scatter::into(k.out, k.dtype, size, k.positions.count, [&](const Scatter& out) {
-      start(scatter_add<T>, grid, picker, as<T>(k.in), out);
-    });
+    const auto add_terms = [&](const FixedPointScatter& out) {
+      launch_kernel(scatter_add<T>, grid, map, as<T>(k.in), out);
+    };
+    FixedPointScatter::sum_into(k.out, k.dtype, size, k.positions.count, add_terms);
   });
+}
+
+void run(const FindOutside& k) {
+  Scratch<int64_t> found(1);
+  with_index(k.dtype, [&]<class T>(T) {
+    reduce(OutsideReducer<T>{k.size, k.low, k.high, as<T>(k.in), found.data()}, {1, k.size, 1});
+  });
+  copy_to_host(k.host_offset, found.data(), sizeof(int64_t));
+  if (*k.host_offset == k.size) *k.host_offset = -1;
+}
+
+void run(const Nonzero& k) {
+  // Each warp adds up the counts of all the chunks before its own, so chunks must be few and long.
+  constexpr int64_t max_chunks = 4096, min_chunk_length = 1024;
+  const int64_t chunk_length = std::max(ceil_div(k.size, max_chunks), min_chunk_length);
+  const int64_t chunks = ceil_div(k.size, chunk_length);
+  const Grid grid = grid_for(chunks * warp_size);
+  Scratch<int64_t> counts(chunks);
+  for (const NonzeroPass pass : {NonzeroPass::count, NonzeroPass::write}) {
+    launch_kernel(nonzero, grid, k, chunks, chunk_length, counts.data(), pass);
+  }
 }
 
 }  // namespace pullback::cuda

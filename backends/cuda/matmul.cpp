@@ -18,10 +18,10 @@ void check(cublasStatus_t status, const char* what) {
   throw RuntimeError("cuBLAS failed in ", what, ": ", cublasGetStatusString(status), ".");
 }
 
-/// cuBLAS allocates for itself, so the room that it lacks may be in the buffer cache. A full GPU
-/// can also keep it from starting at all.
+/// Makes a cuBLAS call, and if it lacked memory, empties the buffer cache and makes it again. On a
+/// full GPU, cuBLAS may also report that it could not initialise.
 template <class Attempt>
-void check_with_room(const char* what, const Attempt& attempt) {
+void check_or_retry(const char* what, const Attempt& attempt) {
   cublasStatus_t status = attempt();
   if (status == CUBLAS_STATUS_ALLOC_FAILED || status == CUBLAS_STATUS_NOT_INITIALIZED) {
     empty_cache();
@@ -31,54 +31,48 @@ void check_with_room(const char* what, const Attempt& attempt) {
 }
 
 /// A handle has one workspace, so the launches of two threads must not interleave.
-std::mutex mutex;
+std::mutex handle_mutex;
 
-/// A new handle works on the legacy default stream, and takes alpha and beta from the host.
-cublasHandle_t handle() {
-  static auto* handles = new std::map<int, cublasHandle_t>;  // CUDA may be gone by exit
+/// The handle of the current GPU. By default it uses the legacy default stream, as our kernels do.
+cublasHandle_t current_handle() {
+  static auto* handles = new std::map<int, cublasHandle_t>;  // leaked: CUDA may exit first
   const int device = current_gpu().index;
   if (const auto found = handles->find(device); found != handles->end()) return found->second;
   cublasHandle_t created = nullptr;
-  check_with_room("cublasCreate", [&] { return cublasCreate(&created); });
+  check_or_retry("cublasCreate", [&] { return cublasCreate(&created); });
   check(cublasSetMathMode(created, CUBLAS_DEFAULT_MATH), "cublasSetMathMode");  // no TF32
   return (*handles)[device] = created;
 }
 
-template <class T, class Gemm>
-void multiply_with(Gemm gemm, const Product& p) {
-  const std::lock_guard lock(mutex);
-  cublasHandle_t blas = handle();
-  const T alpha = 1, beta = p.adds_to_out ? 1 : 0;
-  const auto op = [](const Matrices& x) { return x.transposed ? CUBLAS_OP_T : CUBLAS_OP_N; };
-  // cuBLAS reads by columns, so it sees each matrix transposed, and (a b)' is b' a'.
-  check_with_room("gemmStridedBatched", [&] {
-    return gemm(blas, op(p.b), op(p.a), p.n, p.m, p.k, &alpha, static_cast<const T*>(p.b.data),
-                p.b.pitch, p.b.stride, static_cast<const T*>(p.a.data), p.a.pitch, p.a.stride,
-                &beta, static_cast<T*>(p.out), p.out_pitch, p.out_stride, p.batch);
+template <class T, class CublasGemm>
+void gemm_as(CublasGemm cublas_gemm, GemmSize size, GemmInput a, GemmInput b, GemmOutput out) {
+  const std::lock_guard lock(handle_mutex);
+  cublasHandle_t handle = current_handle();
+  const T alpha = 1, beta = out.accumulate ? 1 : 0;
+  const auto op = [](const GemmInput& x) { return x.transposed ? CUBLAS_OP_T : CUBLAS_OP_N; };
+  // cuBLAS is column-major, so it sees each matrix transposed. It is asked for (a b)' = b' a'.
+  check_or_retry("gemmStridedBatched", [&] {
+    return cublas_gemm(handle, op(b), op(a), size.n, size.m, size.k, &alpha,
+                       static_cast<const T*>(b.data), b.pitch, b.batch_stride,
+                       static_cast<const T*>(a.data), a.pitch, a.batch_stride, &beta,
+                       static_cast<T*>(out.data), out.pitch, out.batch_stride, size.batch);
   });
 }
 
 }  // namespace
 
-void multiply(const Product& product) {
-  if (product.dtype == DType::float32) {
-    multiply_with<float>(cublasSgemmStridedBatched_64, product);
+void gemm(DType dtype, GemmSize size, GemmInput a, GemmInput b, GemmOutput out) {
+  if (dtype == DType::float32) {
+    gemm_as<float>(cublasSgemmStridedBatched_64, size, a, b, out);
   } else {
-    multiply_with<double>(cublasDgemmStridedBatched_64, product);
+    gemm_as<double>(cublasDgemmStridedBatched_64, size, a, b, out);
   }
 }
 
 void run(const Matmul& k) {
-  multiply({.dtype = k.dtype,
-            .batch = k.batch,
-            .m = k.m,
-            .n = k.n,
-            .k = k.k,
-            .a = {k.a, k.transpose_a ? k.m : k.k, k.a_stride, k.transpose_a},
-            .b = {k.b, k.transpose_b ? k.k : k.n, k.b_stride, k.transpose_b},
-            .out = k.out,
-            .out_pitch = k.n,
-            .out_stride = k.m * k.n});
+  const GemmInput a{k.a, k.transpose_a ? k.m : k.k, k.a_stride, k.transpose_a};
+  const GemmInput b{k.b, k.transpose_b ? k.k : k.n, k.b_stride, k.transpose_b};
+  gemm(k.dtype, {k.batch, k.m, k.n, k.k}, a, b, {k.out, k.n, k.m * k.n});
 }
 
 }  // namespace pullback::cuda

@@ -1,4 +1,4 @@
-// Kernels that move elements without looking at them.
+// Fills, casts, strided copies and `where`. All but the cast move plain words of any dtype.
 #include "backends/cuda/common/strided_loop.cuh"
 #include "core/kernels/movement.h"
 #include "core/loop.h"
@@ -8,64 +8,84 @@ namespace {
 
 template <class Word>
 __global__ void fill(int64_t size, Word word, Word* out) {
-  for (const int64_t i : thread_items(size)) out[i] = word;
+  for (const int64_t i : grid_stride(size)) out[i] = word;
+}
+
+template <class From, class To>
+__global__ void cast(int64_t size, const From* in, To* out) {
+  for (const int64_t i : grid_stride(size)) out[i] = convert<To>(in[i]);
 }
 
 template <class Word>
-__global__ void copy(Strided<2> loop, const Word* in, Word* out) {
-  for (const int64_t i : thread_items(loop.size)) {
+__global__ void copy(StridedLoop<2> loop, const Word* in, Word* out) {
+  for (const int64_t i : grid_stride(loop.size)) {
     const auto [from, to] = loop.offsets(i).at;
     out[to] = in[from];
   }
 }
 
-constexpr int side = 32;
+/// A warp reads or writes one row of a square tile. In shared memory each row is padded by one
+/// element, so that the elements of a column fall in different banks.
+constexpr int tile_side = warp_size, tile_pitch = tile_side + 1;
 
-/// A copy that reads rows of `columns` neighbours and writes rows of `rows` neighbours.
-struct Transposition {
-  Strided<2> planes;
-  Box<3> tiles;
+/// Transposes matrices of [rows, columns]. `matrices` loops over the copy's other axes.
+struct TransposePlan {
+  StridedLoop<2> matrices;
+  IndexSpace<3> tiles;  // [matrices, tiles down, tiles across]
   int64_t rows, columns, in_pitch, out_pitch;
 };
 
-/// Square tiles turn in shared memory, so that both the reads and the writes are coalesced.
+/// Each tile passes through shared memory, so that both the reads and the writes are coalesced.
 template <class Word>
-__global__ void copy_transposed(Transposition t, const Word* in, Word* out) {
-  Word* tile = shared<Word>();  // [side, side + 1]: a column then crosses every bank
-  const int lane = threadIdx.x % side, first = threadIdx.x / side;
-  for (const int64_t number : block_tiles(t.tiles.size)) {
-    const auto [plane, down, across] = t.tiles.split(number).at;
-    const auto [from, to] = t.planes.offsets(plane).at;
-    const int64_t top = down * side, left = across * side;
-    for (int i = first; i < side; i += block_size / side) {
-      if (top + i >= t.rows || left + lane >= t.columns) continue;
-      tile[i * (side + 1) + lane] = in[from + (top + i) * t.in_pitch + left + lane];
+__global__ void copy_transposed(TransposePlan plan, const Word* in, Word* out) {
+  Word* shared = shared_memory<Word>();
+  const int lane = threadIdx.x % warp_size, warp = threadIdx.x / warp_size;
+  for (const int64_t tile : tiles_of_block(plan.tiles.size)) {
+    const auto [matrix, tile_y, tile_x] = plan.tiles.unravel(tile).at;
+    const auto [from, to] = plan.matrices.offsets(matrix).at;
+    const int64_t top = tile_y * tile_side, left = tile_x * tile_side;
+    for (int i = warp; i < tile_side; i += block_size / warp_size) {
+      if (top + i >= plan.rows || left + lane >= plan.columns) continue;
+      shared[i * tile_pitch + lane] = in[from + (top + i) * plan.in_pitch + left + lane];
     }
     __syncthreads();
-    for (int i = first; i < side; i += block_size / side) {
-      if (top + lane >= t.rows || left + i >= t.columns) continue;
-      out[to + (left + i) * t.out_pitch + top + lane] = tile[lane * (side + 1) + i];
+    for (int i = warp; i < tile_side; i += block_size / warp_size) {
+      if (top + lane >= plan.rows || left + i >= plan.columns) continue;
+      out[to + (left + i) * plan.out_pitch + top + lane] = shared[lane * tile_pitch + i];
     }
     __syncthreads();
   }
 }
 
-/// The axis along which `in` is dense, if turning tiles between it and the last axis pays, or -1.
+/// If the copy is a transpose, with `out` contiguous along the last axis and `in` along another,
+/// this is that other axis. Otherwise it is -1.
 int axis_to_transpose(const Loop<2>& loop) {
-  const int last = loop.rank - 1, shortest = side / 4;
-  if (loop.strides[1][last] != 1 || loop.shape[last] < shortest) return -1;
+  constexpr int min_length = tile_side / 4;  // a shorter axis would leave most of a tile empty
+  const auto& [in_strides, out_strides] = loop.strides;
+  const int last = loop.rank - 1;
+  if (out_strides[last] != 1 || loop.shape[last] < min_length) return -1;
+  if (std::abs(in_strides[last]) <= 1) return -1;
   for (int axis = 0; axis < last; ++axis) {
-    if (loop.strides[0][axis] == 1 && loop.shape[axis] >= shortest) {
-      return std::abs(loop.strides[0][last]) > 1 ? axis : -1;
-    }
+    if (in_strides[axis] == 1 && loop.shape[axis] >= min_length) return axis;
   }
   return -1;
 }
 
+TransposePlan plan_transpose(const Loop<2>& loop, int axis) {
+  const auto& [in_strides, out_strides] = loop.strides;
+  const int last = loop.rank - 1;
+  const int64_t rows = loop.shape[last], columns = loop.shape[axis];
+  Loop<2> matrices = loop;
+  matrices.size /= rows * columns;
+  matrices.shape[axis] = matrices.shape[last] = 1;
+  const IndexSpace<3> tiles(matrices.size, ceil_div(rows, tile_side), ceil_div(columns, tile_side));
+  return {StridedLoop(matrices), tiles, rows, columns, in_strides[last], out_strides[axis]};
+}
+
 template <class Word>
-__global__ void select(Strided<3> loop, const bool* condition, const Word* a, const Word* b,
+__global__ void select(StridedLoop<3> loop, const bool* condition, const Word* a, const Word* b,
                        Word* out) {
-  for (const int64_t i : thread_items(loop.size)) {
+  for (const int64_t i : grid_stride(loop.size)) {
     const auto [in_condition, in_a, in_b] = loop.offsets(i).at;
     out[i] = condition[in_condition] ? a[in_a] : b[in_b];
   }
@@ -75,25 +95,30 @@ __global__ void select(Strided<3> loop, const bool* condition, const Word* a, co
 
 void run(const Fill& k) {
   with_word(k.item_size, [&]<class Word>(Word) {
-    start(fill<Word>, threads_for(k.size), k.size, static_cast<Word>(k.bits), as<Word>(k.out));
+    launch_kernel(fill<Word>, grid_for(k.size), k.size, static_cast<Word>(k.bits), as<Word>(k.out));
+  });
+}
+
+void run(const Cast& k) {
+  with_dtype(k.from, [&]<class From>(From) {
+    with_dtype(k.to, [&]<class To>(To) {
+      if constexpr (!std::is_same_v<From, To>) {
+        launch_kernel(cast<From, To>, grid_for(k.size), k.size, as<From>(k.in), as<To>(k.out));
+      }
+    });
   });
 }
 
 void run(const Copy& k) {
   with_word(k.item_size, [&]<class Word>(Word) {
-    const int axis = axis_to_transpose(k.loop), last = k.loop.rank - 1;
+    const int axis = axis_to_transpose(k.loop);
     if (axis < 0) {
-      return start(copy<Word>, threads_for(k.loop.size), Strided(k.loop), as<Word>(k.in),
-                   as<Word>(k.out));
+      return launch_kernel(copy<Word>, grid_for(k.loop.size), StridedLoop(k.loop), as<Word>(k.in),
+                           as<Word>(k.out));
     }
-    const int64_t rows = k.loop.shape[last], columns = k.loop.shape[axis];
-    Loop<2> planes = k.loop;
-    planes.size /= rows * columns;
-    planes.shape[axis] = planes.shape[last] = 1;
-    const Box<3> tiles(planes.size, ceil_div(rows, side), ceil_div(columns, side));
-    start(copy_transposed<Word>, {tiles.size, block_size, sizeof(Word) * side * (side + 1)},
-          {Strided(planes), tiles, rows, columns, k.loop.strides[0][last], k.loop.strides[1][axis]},
-          as<Word>(k.in), as<Word>(k.out));
+    const TransposePlan plan = plan_transpose(k.loop, axis);
+    const Grid grid{plan.tiles.size, block_size, sizeof(Word) * tile_side * tile_pitch};
+    launch_kernel(copy_transposed<Word>, grid, plan, as<Word>(k.in), as<Word>(k.out));
   });
 }
 
@@ -105,8 +130,8 @@ void transpose(int64_t item_size, int64_t batch, int64_t rows, int64_t columns, 
 
 void run(const Select& k) {
   with_word(k.item_size, [&]<class Word>(Word) {
-    start(select<Word>, threads_for(k.loop.size), Strided(k.loop), k.condition, as<Word>(k.a),
-          as<Word>(k.b), as<Word>(k.out));
+    launch_kernel(select<Word>, grid_for(k.loop.size), StridedLoop(k.loop), k.condition,
+                  as<Word>(k.a), as<Word>(k.b), as<Word>(k.out));
   });
 }
 

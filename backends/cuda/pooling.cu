@@ -1,4 +1,4 @@
-// Sums and maxima over sliding windows. Each thread gathers one element, so nothing is scattered.
+// Sums and maxima over sliding windows. A thread computes one result, so none needs atomics.
 #include "backends/cuda/common/window.cuh"
 #include "core/kernels/pooling.h"
 
@@ -6,11 +6,11 @@ namespace pullback::cuda {
 namespace {
 
 template <class T>
-__global__ void box_sum(BoxSum k, Box<4> outputs) {
-  for (const int64_t item : thread_items(outputs.size)) {
-    const auto [o, i, j, inner] = outputs.split(item).at;
+__global__ void box_sum(BoxSum k, IndexSpace<4> outputs) {
+  for (const int64_t item : grid_stride(outputs.size)) {
+    const auto [o, i, j, inner] = outputs.unravel(item).at;
     const T* plane = as<T>(k.in) + o * k.y.in * k.x.in * k.inner + inner;
-    const int64_t column = j;
+    const int64_t column = j;  // not every compiler lets a lambda capture a structured binding
     double sum = 0;
     for_each_input(k.y, i, [&](int64_t y) {
       for_each_input(k.x, column, [&](int64_t x) { sum += plane[(y * k.x.in + x) * k.inner]; });
@@ -20,9 +20,9 @@ __global__ void box_sum(BoxSum k, Box<4> outputs) {
 }
 
 template <class T>
-__global__ void box_sum_transposed(BoxSum k, Box<4> inputs) {
-  for (const int64_t item : thread_items(inputs.size)) {
-    const auto [o, y, x, inner] = inputs.split(item).at;
+__global__ void box_sum_transposed(BoxSum k, IndexSpace<4> inputs) {
+  for (const int64_t item : grid_stride(inputs.size)) {
+    const auto [o, y, x, inner] = inputs.unravel(item).at;
     const T* plane = as<T>(k.in) + o * k.y.out * k.x.out * k.inner + inner;
     const int64_t column = x;
     double sum = 0;
@@ -35,54 +35,65 @@ __global__ void box_sum_transposed(BoxSum k, Box<4> inputs) {
 }
 
 template <class T>
-__global__ void window_max(WindowMax k, Box<3> outputs) {
-  for (const int64_t item : thread_items(outputs.size)) {
-    const auto [number, i, j] = outputs.split(item).at;
-    const T* plane = as<T>(k.in) + number * k.y.in * k.x.in;
+__global__ void window_max(WindowMax k, IndexSpace<3> outputs) {
+  for (const int64_t item : grid_stride(outputs.size)) {
+    const auto [o, i, j] = outputs.unravel(item).at;
+    const T* plane = as<T>(k.in) + o * k.y.in * k.x.in;
     const int64_t column = j;
     T best = 0;
-    int64_t winner = -1;
+    int64_t argmax = -1;
     for_each_input(k.y, i, [&](int64_t y) {
       for_each_input(k.x, column, [&](int64_t x) {
         const T value = plane[y * k.x.in + x];
-        if (winner >= 0 && !beats(value, best)) return;
+        if (argmax >= 0 && !beats(value, best)) return;
         best = value;
-        winner = y * k.x.in + x;
+        argmax = y * k.x.in + x;
       });
     });
     as<T>(k.out)[item] = best;
-    k.winner[item] = static_cast<int32_t>(winner);
+    k.winner[item] = static_cast<int32_t>(argmax);
   }
+}
+
+void box_sum_directly(const BoxSum& k) {
+  const IndexSpace<4> results(k.outer, k.transposed ? k.y.in : k.y.out,
+                              k.transposed ? k.x.in : k.x.out, k.inner);
+  with_float(k.dtype, [&]<class T>(T) {
+    launch_kernel(k.transposed ? box_sum_transposed<T> : box_sum<T>, grid_for(results.size), k,
+                  results);
+  });
+}
+
+/// Sums along y and then along x, or for the transpose, in the reverse order.
+void box_sum_separably(const BoxSum& k) {
+  const auto identity = [](int64_t length) {
+    return Window{.in = length, .out = length, .taps = 1, .stride = 1, .padding = 0, .dilation = 1};
+  };
+  BoxSum along_y = k, along_x = k;
+  along_y.x = identity(k.x.in);
+  along_x.y = identity(k.y.out);
+  along_x.scale = 1;
+  Array between = Array::empty({k.outer, k.y.out, k.x.in, k.inner}, k.dtype, current_device());
+  BoxSum& first = k.transposed ? along_x : along_y;
+  BoxSum& second = k.transposed ? along_y : along_x;
+  second.in = first.out = between.mutable_data();
+  box_sum_directly(first);
+  box_sum_directly(second);
 }
 
 }  // namespace
 
 void run(const BoxSum& k) {
-  // One thread would take too long over a larger window, so that is summed one axis at a time.
-  constexpr int64_t largest_window = 256;
-  if (k.y.taps > 1 && k.x.taps > 1 && k.y.taps * k.x.taps > largest_window) {
-    const auto unchanged = [](int64_t length) { return Window{length, length, 1, 1, 0, 1}; };
-    BoxSum down = k, across = k;
-    down.x = unchanged(k.x.in);
-    across.y = unchanged(k.y.out);
-    across.scale = 1;
-    Array between = Array::empty({k.outer, k.y.out, k.x.in, k.inner}, k.dtype, current_device());
-    BoxSum &first = k.transposed ? across : down, &second = k.transposed ? down : across;
-    second.in = first.out = between.mutable_data();
-    run(first);
-    return run(second);
-  }
-  const Box<4> results(k.outer, k.transposed ? k.y.in : k.y.out, k.transposed ? k.x.in : k.x.out,
-                       k.inner);
-  with_float(k.dtype, [&]<class T>(T) {
-    start(k.transposed ? box_sum_transposed<T> : box_sum<T>, threads_for(results.size), k, results);
-  });
+  // Two passes cost a scratch array, but a thread then adds the taps of one axis, not of both.
+  constexpr int64_t max_direct_taps = 256;
+  const bool is_large = k.y.taps > 1 && k.x.taps > 1 && k.y.taps * k.x.taps > max_direct_taps;
+  is_large ? box_sum_separably(k) : box_sum_directly(k);
 }
 
 void run(const WindowMax& k) {
-  const Box<3> outputs(k.planes, k.y.out, k.x.out);
+  const IndexSpace<3> outputs(k.planes, k.y.out, k.x.out);
   with_float(k.dtype,
-             [&]<class T>(T) { start(window_max<T>, threads_for(outputs.size), k, outputs); });
+             [&]<class T>(T) { launch_kernel(window_max<T>, grid_for(outputs.size), k, outputs); });
 }
 
 }  // namespace pullback::cuda

@@ -1,4 +1,5 @@
-// Sampling, its transpose, and its slope by the coordinates.
+// Sampling, and its gradients by the image (the splat) and by the coordinates. A tap is one pixel
+// that a point reads; core/taps.h gives their weights.
 #include "backends/cuda/common/scatter.cuh"
 #include "core/kernels/elementwise.h"
 #include "core/taps.h"
@@ -6,91 +7,111 @@
 namespace pullback::cuda {
 namespace {
 
-/// A Sampling as strides, and its split among threads. `width` lanes share a point and take every
-/// `width`th channel of a run of `span`. Channels that lie side by side get many lanes, and planar
-/// ones get one, so that either way a warp touches neighbouring addresses.
+/// A thread takes at most this many channels of a point. More would spread the cost of the weights
+/// further, and fewer would give more threads to a call with few points.
+constexpr int64_t max_thread_channels = 16;
+
+/// Whether a point's channels may be cut into chunks, or one group of lanes must sum over them all.
+enum class Channels { chunked, whole };
+
+/// How many lanes work on one point. Reads are coalesced if the lanes of a warp take adjacent
+/// channels of a channels-last image, or adjacent points of a planar one that has enough points.
+int lanes_per_point(const Sampling& s) {
+  // Eight floats fill a 32-byte memory transaction. A point gets more lanes than that only if each
+  // keeps a few channels, since every lane computes the point's weights for itself.
+  constexpr int min_lanes = 8, min_lane_channels = 4;
+  if (s.channels < min_lanes || (!s.channels_last && s.points >= warp_size)) return 1;
+  const int64_t lanes = floor_power_of_2(s.channels / min_lane_channels);
+  return static_cast<int>(std::clamp<int64_t>(lanes, min_lanes, warp_size));
+}
+
+/// The strides of a Sampling, and its division among threads. A group of `lanes` lanes takes one
+/// point and one chunk of its channels, and each lane takes every `lanes`th channel of that chunk.
 template <class T, int Rank>
-struct Plan {
-  Plan(const Sampling& s, const void* warp, bool split_channels)
+struct SamplingPlan {
+  static constexpr int max_taps = tap_count(Filter::cubic);
+
+  SamplingPlan(const Sampling& s, const void* warp, Channels split)
       : warp(as<T>(warp)),
         batch(s.batch),
         channels(s.channels),
         points(s.points),
-        width(s.channels >= 8 && (s.channels_last || s.points < warp_size)
-                  ? static_cast<int>(std::clamp<int64_t>(power_below(s.channels / 4), 8, warp_size))
-                  : 1),
-        span(split_channels ? int64_t{16} * width : channels),
-        threads(batch, ceil_div(channels, span), points, width) {
+        lanes(lanes_per_point(s)),
+        chunk_channels(split == Channels::chunked ? max_thread_channels * lanes : channels),
+        threads(batch, ceil_div(channels, chunk_channels), points, lanes) {
     int64_t stride = s.channels_last ? channels : 1;
     for (int axis = 0; axis < Rank; ++axis) {
       rules[axis] = AxisRule<T>(s, axis);
       strides[axis] = stride;
       // A tap past the end of a short axis has no weight, and reads the last pixel.
-      for (int t = 0; t < 4; ++t) taps[axis][t] = smaller(t, s.size[axis] - 1) * stride;
+      for (int t = 0; t < max_taps; ++t) offsets[axis][t] = smaller(t, s.size[axis] - 1) * stride;
       stride *= s.size[axis];
     }
     image_size = s.channels_last ? stride : stride * channels;
-    image_channel = s.channels_last ? 1 : stride;
-    value_channel = s.channels_last ? 1 : points;
-    value_point = s.channels_last ? channels : 1;
+    channel_stride = s.channels_last ? 1 : stride;
+    value_channel_stride = s.channels_last ? 1 : points;
+    value_point_stride = s.channels_last ? channels : 1;
   }
 
-  const T* warp;
+  const T* warp;  // the coordinates, which have nothing to do with a warp of threads
   int64_t batch, channels, points;
-  int width;
-  int64_t span;
-  Box<4> threads;  // image, run of channels, point, lane
+  int lanes;
+  int64_t chunk_channels;
+  IndexSpace<4> threads;  // [batch, chunks of channels, points, lanes]
   AxisRule<T> rules[Rank];
-  int64_t strides[Rank], taps[Rank][4];
-  int64_t image_size, image_channel, value_channel, value_point;
+  int64_t strides[Rank], offsets[Rank][max_taps];  // `offsets` is from the first tap to each
+  int64_t image_size, channel_stride, value_channel_stride, value_point_stride;
 };
 
 /// One thread's point, with its taps and channels.
 template <class T, int Rank, int Taps>
 struct Point {
-  __device__ __forceinline__ Point(const Plan<T, Rank>& plan, int64_t item) : plan(plan) {
-    const auto [n, run, point, lane] = plan.threads.split(item).at;
-    number = n * plan.points + point;
-    channels = {run * plan.span + lane, plan.width, smaller((run + 1) * plan.span, plan.channels)};
-    first_value = n * plan.points * plan.channels + point * plan.value_point;
+  __device__ __forceinline__ Point(const SamplingPlan<T, Rank>& plan, int64_t item) : plan(plan) {
+    const auto [n, chunk, point, lane] = plan.threads.unravel(item).at;
+    index = n * plan.points + point;
+    const int64_t end = smaller((chunk + 1) * plan.chunk_channels, plan.channels);
+    channels = {chunk * plan.chunk_channels + lane, plan.lanes, end};
+    first_value = n * plan.points * plan.channels + point * plan.value_point_stride;
     first_pixel = n * plan.image_size;
 #pragma unroll
     for (int axis = 0; axis < Rank; ++axis) {
-      axes[axis] = plan.rules[axis].template taps<Taps>(plan.warp[number * Rank + axis]);
+      axes[axis] = plan.rules[axis].template taps<Taps>(plan.warp[index * Rank + axis]);
       first_pixel += static_cast<int32_t>(axes[axis].start) * plan.strides[axis];
     }
   }
 
-  __device__ int64_t value(int64_t channel) const {
-    return first_value + channel * plan.value_channel;
+  __device__ int64_t value_offset(int64_t channel) const {
+    return first_value + channel * plan.value_channel_stride;
   }
 
-  /// A tap's weight, with the order of axis `raised` one higher, if there is such an axis.
-  __device__ __forceinline__ T weight(int x, int y, int z, int raised = -1) const {
-    const T in_plane = (raised == 0 ? axes[0].slope[x] : axes[0].weight[x]) *
-                       (raised == 1 ? axes[1].slope[y] : axes[1].weight[y]);
-    if constexpr (Rank == 3) return in_plane * (raised == 2 ? axes[2].slope[z] : axes[2].weight[z]);
+  /// A tap's weight or, if an axis is given in `by`, its derivative by that coordinate.
+  __device__ __forceinline__ T weight(int x, int y, int z, int by = -1) const {
+    const T along_x = by == 0 ? axes[0].slope[x] : axes[0].weight[x];
+    const T in_plane = along_x * (by == 1 ? axes[1].slope[y] : axes[1].weight[y]);
+    if constexpr (Rank == 3) return in_plane * (by == 2 ? axes[2].slope[z] : axes[2].weight[z]);
     return in_plane;
   }
 
   /// Calls `body(offset in the image, x, y, z)` for each tap.
   template <class Body>
   __device__ __forceinline__ void for_each_tap(int64_t channel, const Body& body) const {
-    constexpr int planes = 1 + (Rank - 2) * (Taps - 1);  // Taps in a volume, else 1
-#pragma unroll(planes < 4 ? planes : 1)
-    for (int z = 0; z < planes; ++z) {
-      const int64_t plane = first_pixel + channel * plan.image_channel + plan.taps[Rank - 1][z];
+    constexpr int taps_z = 1 + (Rank - 2) * (Taps - 1);  // Taps in 3-D, and 1 in 2-D
+    // The 64 taps of a cubic filter in 3-D would make too much code to unroll in full.
+#pragma unroll(taps_z < 4 ? taps_z : 1)
+    for (int z = 0; z < taps_z; ++z) {
+      const int64_t plane = first_pixel + channel * plan.channel_stride + plan.offsets[Rank - 1][z];
 #pragma unroll
       for (int y = 0; y < Taps; ++y) {
+        const int64_t row = plane + plan.offsets[1][y];
 #pragma unroll
-        for (int x = 0; x < Taps; ++x) body(plane + plan.taps[1][y] + plan.taps[0][x], x, y, z);
+        for (int x = 0; x < Taps; ++x) body(row + plan.offsets[0][x], x, y, z);
       }
     }
   }
 
-  const Plan<T, Rank>& plan;
-  int64_t number, first_value, first_pixel;
-  Steps channels;
+  const SamplingPlan<T, Rank>& plan;
+  int64_t index, first_value, first_pixel;
+  StridedRange channels;
   AxisTaps<T, Taps> axes[Rank];
 };
 
@@ -101,91 +122,93 @@ __device__ T add_tap(T sum, T weight, T pixel) {
 }
 
 template <class T, int Rank, int Taps>
-__global__ void sample(const __grid_constant__ Plan<T, Rank> plan, const T* __restrict__ image,
-                       T* __restrict__ values) {
-  for (const int64_t item : thread_items(plan.threads.size)) {
+__global__ void sample(const __grid_constant__ SamplingPlan<T, Rank> plan,
+                       const T* __restrict__ image, T* __restrict__ values) {
+  for (const int64_t item : grid_stride(plan.threads.size)) {
     const Point<T, Rank, Taps> point(plan, item);
     for (const int64_t c : point.channels) {
       T sum = 0;
-      point.for_each_tap(c, [&](int64_t at, int x, int y, int z) {
-        sum = add_tap(sum, point.weight(x, y, z), image[at]);
+      point.for_each_tap(c, [&](int64_t offset, int x, int y, int z) {
+        sum = add_tap(sum, point.weight(x, y, z), image[offset]);
       });
-      values[point.value(c)] = sum;
+      values[point.value_offset(c)] = sum;
     }
   }
 }
 
 template <class T, int Rank, int Taps>
-__global__ void splat(const __grid_constant__ Plan<T, Rank> plan, const T* __restrict__ values,
-                      Scatter image) {
-  for (const int64_t item : thread_items(plan.threads.size)) {
+__global__ void splat(const __grid_constant__ SamplingPlan<T, Rank> plan,
+                      const T* __restrict__ values, FixedPointScatter image) {
+  for (const int64_t item : grid_stride(plan.threads.size)) {
     const Point<T, Rank, Taps> point(plan, item);
 #pragma unroll 1
     for (const int64_t c : point.channels) {
-      const T value = values[point.value(c)];
-      point.for_each_tap(c, [&](int64_t at, int x, int y, int z) {
+      const T value = values[point.value_offset(c)];
+      point.for_each_tap(c, [&](int64_t offset, int x, int y, int z) {
         const T weight = point.weight(x, y, z);
-        if (std::fabs(weight) > 0) image.add(at, weight * value);
+        if (std::fabs(weight) > 0) image.add(offset, weight * value);  // neither 0 nor NaN
       });
     }
   }
 }
 
 template <class T, int Rank, int Taps>
-__global__ void slope(const __grid_constant__ Plan<T, Rank> plan, const T* __restrict__ image,
-                      const T* __restrict__ values, T* __restrict__ warp_grad) {
-  for (const int64_t item : warp_items(plan.threads.size)) {
+__global__ void coordinate_gradient(const __grid_constant__ SamplingPlan<T, Rank> plan,
+                                    const T* __restrict__ image, const T* __restrict__ values,
+                                    T* __restrict__ warp_grad) {
+  for (const int64_t item : grid_stride_whole_warps(plan.threads.size)) {
     // Spare lanes repeat the last thread's work, which keeps them in step for the shuffles.
     const Point<T, Rank, Taps> point(plan, smaller(item, plan.threads.size - 1));
     T totals[Rank] = {};
     for (const int64_t c : point.channels) {
       T sums[Rank] = {};
-      point.for_each_tap(c, [&](int64_t at, int x, int y, int z) {
-        const T pixel = image[at];
+      point.for_each_tap(c, [&](int64_t offset, int x, int y, int z) {
+        const T pixel = image[offset];
 #pragma unroll
         for (int axis = 0; axis < Rank; ++axis) {
           sums[axis] = add_tap(sums[axis], point.weight(x, y, z, axis), pixel);
         }
       });
-      const T value = values[point.value(c)];
+      const T value = values[point.value_offset(c)];
 #pragma unroll
-      for (int axis = 0; axis < Rank; ++axis)
+      for (int axis = 0; axis < Rank; ++axis) {
         totals[axis] = add_tap(totals[axis], sums[axis], value);
+      }
     }
-    const bool leads = item < plan.threads.size && (item & (plan.width - 1)) == 0;
+    const bool is_first_lane = item < plan.threads.size && (item & (plan.lanes - 1)) == 0;
 #pragma unroll
     for (int axis = 0; axis < Rank; ++axis) {
-      const T total = across_lanes(totals[axis], plan.width, op::add{});
-      if (leads) warp_grad[point.number * Rank + axis] = total;
+      const T total = warp_reduce(totals[axis], plan.lanes, op::add{});
+      if (is_first_lane) warp_grad[point.index * Rank + axis] = total;
     }
   }
 }
 
 template <class T, int Rank, int Taps>
 void run_as(const Sample& k) {
-  const Plan<T, Rank> plan(k.sampling, k.warp, true);
-  start(sample<T, Rank, Taps>, threads_for(plan.threads.size), plan, as<T>(k.image),
-        as<T>(k.values));
+  const SamplingPlan<T, Rank> plan(k.sampling, k.warp, Channels::chunked);
+  launch_kernel(sample<T, Rank, Taps>, grid_for(plan.threads.size), plan, as<T>(k.image),
+                as<T>(k.values));
 }
 
 template <class T, int Rank, int Taps>
 void run_as(const SampleAdjoint& k) {
   if (k.warp_grad != nullptr) {
-    const Plan<T, Rank> plan(k.sampling, k.warp, false);
-    start(slope<T, Rank, Taps>, threads_for(plan.threads.size), plan, as<T>(k.image),
-          as<T>(k.values), as<T>(k.warp_grad));
+    const SamplingPlan<T, Rank> plan(k.sampling, k.warp, Channels::whole);
+    launch_kernel(coordinate_gradient<T, Rank, Taps>, grid_for(plan.threads.size), plan,
+                  as<T>(k.image), as<T>(k.values), as<T>(k.warp_grad));
   }
   if (k.image_grad == nullptr) return;
-  const Plan<T, Rank> plan(k.sampling, k.warp, true);
-  Scatter::into(k.image_grad, k.sampling.dtype, plan.batch * plan.image_size, plan.points,
-                [&](const Scatter& image) {
-                  start(splat<T, Rank, Taps>, threads_for(plan.threads.size), plan, as<T>(k.values),
-                        image);
-                });
+  const SamplingPlan<T, Rank> plan(k.sampling, k.warp, Channels::chunked);
+  const auto add_terms = [&](const FixedPointScatter& image) {
+    launch_kernel(splat<T, Rank, Taps>, grid_for(plan.threads.size), plan, as<T>(k.values), image);
+  };
+  FixedPointScatter::sum_into(k.image_grad, k.sampling.dtype, plan.batch * plan.image_size,
+                              plan.points, add_terms);
 }
 
 template <class Kernel>
-void run_sampling(const Kernel& k) {
+void dispatch(const Kernel& k) {
   with_float(k.sampling.dtype, [&]<class T>(T) {
     with_tap_count(k.sampling.filter, [&]<int Taps>(std::integral_constant<int, Taps>) {
       k.sampling.rank == 2 ? run_as<T, 2, Taps>(k) : run_as<T, 3, Taps>(k);
@@ -195,7 +218,7 @@ void run_sampling(const Kernel& k) {
 
 }  // namespace
 
-void run(const Sample& k) { run_sampling(k); }
-void run(const SampleAdjoint& k) { run_sampling(k); }
+void run(const Sample& k) { dispatch(k); }
+void run(const SampleAdjoint& k) { dispatch(k); }
 
 }  // namespace pullback::cuda

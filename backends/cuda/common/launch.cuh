@@ -1,21 +1,23 @@
-// Starting a kernel, and sharing its work among threads.
+// Launching a kernel, and dividing its work among threads.
 //
-// Grids and blocks have one dimension. A kernel loops over its items or tiles with the grid's
-// stride, so no size can pass a launch limit, and no result depends on how many blocks ran.
+// Grids and blocks have one dimension. Every kernel is a grid-stride loop over its items or tiles,
+// so no size can pass a launch limit, and no result depends on how many blocks ran.
 #pragma once
 
 #include <algorithm>
-#include <bit>
 
-#include "backends/cuda/common/runtime.h"
+#include "backends/cuda/common/index_space.cuh"
 
 extern __shared__ __align__(16) unsigned char block_memory[];
 
 namespace pullback::cuda {
 
 inline constexpr int warp_size = 32;
-/// The most threads in a block. That many fit on a processor however many registers they use.
+inline constexpr unsigned full_warp_mask = 0xffffffff;
+/// The most threads in a block. That many fit on a multiprocessor at any number of registers each.
 inline constexpr int block_size = 256;
+/// Several times what a multiprocessor runs at once, so that the load evens out among them.
+inline constexpr int max_blocks_per_multiprocessor = 64;
 
 // ---- On the host ----
 
@@ -25,28 +27,36 @@ struct Grid {
   size_t shared_bytes = 0;
 };
 
-/// Whole warps, with a thread for each item.
-inline Grid threads_for(int64_t items) {
+/// A grid of whole warps, with a thread for each item.
+inline Grid grid_for(int64_t items) {
   const int64_t threads = std::min<int64_t>(ceil_div(items, warp_size) * warp_size, block_size);
   return {ceil_div(items, threads), static_cast<int>(threads)};
 }
 
-/// Queues `kernel` on the legacy default stream, with no more blocks than keep the GPU busy.
+/// Queues `kernel` on the legacy default stream. It may get fewer blocks than `grid` asks for.
 template <class... Parameters>
-void start(void (*kernel)(Parameters...), Grid grid,
-           const std::type_identity_t<Parameters>&... arguments) {
+void launch_kernel(void (*kernel)(Parameters...), Grid grid,
+                   const std::type_identity_t<Parameters>&... arguments) {
+  const int64_t max_blocks = max_blocks_per_multiprocessor * current_gpu().multiprocessors;
   cudaLaunchConfig_t config{};
-  config.gridDim = dim3(std::min(grid.blocks, 64 * current_gpu().processors));
+  config.gridDim = dim3(std::min(grid.blocks, max_blocks));
   config.blockDim = dim3(grid.threads);
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = cudaStreamLegacy;
   cudaError_t status = cudaLaunchKernelEx(&config, kernel, arguments...);
-  if (status == cudaErrorMemoryAllocation) {  // a kernel's code is loaded at its first launch
+  // The first launch of a kernel loads its code, which takes device memory.
+  if (status == cudaErrorMemoryAllocation) {
     empty_cache();
     status = cudaLaunchKernelEx(&config, kernel, arguments...);
   }
   check(status, "a kernel's launch");
 }
+
+/// The powers of two at or below, and at or above, a positive number.
+inline int64_t floor_power_of_2(int64_t n) { return std::bit_floor(static_cast<std::uint64_t>(n)); }
+inline int64_t ceil_power_of_2(int64_t n) { return std::bit_ceil(static_cast<std::uint64_t>(n)); }
+
+// ---- On the host and the device ----
 
 template <class T>
 PULLBACK_INLINE const T* as(const void* data) {
@@ -57,110 +67,56 @@ PULLBACK_INLINE T* as(void* data) {
   return static_cast<T*>(data);
 }
 
+/// Stands in for `std::min`, which device code cannot call.
 PULLBACK_INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 
-/// The powers of two at or below, and at or above, a positive number.
-inline int64_t power_below(int64_t n) { return std::bit_floor(static_cast<std::uint64_t>(n)); }
-inline int64_t power_above(int64_t n) { return std::bit_ceil(static_cast<std::uint64_t>(n)); }
-
-// ---- From an item's number to its indices ----
-
-/// Divides numbers that are not negative by a multiplication and a shift (Granlund and Montgomery),
-/// since a GPU has no instruction for dividing integers.
-class Divisor {
- public:
-  explicit Divisor(int64_t divisor = 1)
-      : divisor_(divisor),
-        shift_(static_cast<int>(std::bit_width(static_cast<std::uint64_t>(divisor - 1)))) {
-    const auto excess = (std::uint64_t{1} << shift_) - divisor;
-    magic_ = static_cast<std::uint64_t>((static_cast<__uint128_t>(excess) << 64) / divisor) + 1;
-  }
-
-  /// Leaves the quotient in `n`, and returns the remainder.
-  __device__ int64_t peel(int64_t& n) const {
-    const auto whole = static_cast<std::uint64_t>(n);
-    n = static_cast<int64_t>((__umul64hi(whole, magic_) + whole) >> shift_);
-    return static_cast<int64_t>(whole) - n * divisor_;
-  }
-
- private:
-  int64_t divisor_;
-  std::uint64_t magic_;
-  int shift_;
-};
-
-/// Row-major indices with these lengths: `const auto [n, y, x] = box.split(item).at`.
-template <int Rank>
-class Box {
- public:
-  template <std::integral... Lengths>
-  explicit Box(int64_t first, Lengths... rest)
-      : size((first * ... * rest)), lengths_{Divisor(rest)...} {
-    static_assert(sizeof...(rest) == Rank - 1);
-  }
-
-  struct Indices {
-    int64_t at[Rank];
-  };
-  __device__ Indices split(int64_t item) const {
-    Indices indices;
-#pragma unroll
-    for (int axis = Rank - 1; axis > 0; --axis) indices.at[axis] = lengths_[axis - 1].peel(item);
-    indices.at[0] = item;
-    return indices;
-  }
-
-  int64_t size;
-
- private:
-  Divisor lengths_[Rank - 1];
-};
+PULLBACK_INLINE bool in_bounds(int64_t index, int64_t size) { return index >= 0 && index < size; }
 
 // ---- On the device ----
 
-/// A range of integers with a step, and its own iterator.
-struct Steps {
-  int64_t at, step, limit;
-  __device__ Steps begin() const { return *this; }
+/// The integers `current`, `current + step`, ... below `limit`. It is its own iterator.
+struct StridedRange {
+  int64_t current, step, limit;
+  __device__ StridedRange begin() const { return *this; }
   __device__ int64_t end() const { return limit; }
-  __device__ int64_t operator*() const { return at; }
-  __device__ void operator++() { at += step; }
-  __device__ bool operator!=(int64_t last) const { return at < last; }
+  __device__ int64_t operator*() const { return current; }
+  __device__ void operator++() { current += step; }
+  __device__ bool operator!=(int64_t last) const { return current < last; }
 };
 
-/// This thread's share of `count` items. Neighbouring threads get neighbouring items.
-__device__ inline Steps thread_items(int64_t count) {
+/// The items below `count` that this thread handles. Adjacent threads get adjacent items.
+__device__ inline StridedRange grid_stride(int64_t count) {
   return {int64_t{blockIdx.x} * blockDim.x + threadIdx.x, int64_t{gridDim.x} * blockDim.x, count};
 }
 
-/// The same for a loop that shuffles, in which whole warps must stay together. So the last warp may
-/// get items past `count`.
-__device__ inline Steps warp_items(int64_t count) {
-  return thread_items((count + warp_size - 1) / warp_size * warp_size);
+/// The same for a loop that shuffles, which every lane of a warp must enter. `count` is rounded up
+/// to whole warps, so the last warp may get items that do not exist.
+__device__ inline StridedRange grid_stride_whole_warps(int64_t count) {
+  return grid_stride((count + warp_size - 1) / warp_size * warp_size);
 }
 
-/// This block's share of `count` tiles.
-__device__ inline Steps block_tiles(int64_t count) { return {blockIdx.x, gridDim.x, count}; }
+/// The tiles below `count` that this block handles.
+__device__ inline StridedRange tiles_of_block(int64_t count) {
+  return {blockIdx.x, gridDim.x, count};
+}
 
 /// The block's `Grid::shared_bytes` of shared memory.
 template <class T>
-__device__ T* shared() {
+__device__ T* shared_memory() {
   return reinterpret_cast<T*>(block_memory);
 }
 
-inline constexpr unsigned whole_warp = 0xffffffff;
-
-/// Combines the values of each `width` neighbouring lanes, a power of two, in a fixed order. Every
-/// lane of the warp must call it.
+/// Combines the values of each group of `lanes` adjacent lanes by butterfly shuffles, and so in a
+/// fixed order. `lanes` is a power of two. Every lane of the warp must call it.
 template <class T, class Combine>
-__device__ T across_lanes(T value, int width, const Combine& combine) {
+__device__ T warp_reduce(T value, int lanes, const Combine& combine) {
   struct Words {
     unsigned at[sizeof(T) / sizeof(unsigned)];
   };
-  for (int distance = width / 2; distance > 0; distance /= 2) {
+  for (int distance = lanes / 2; distance > 0; distance /= 2) {
     auto words = bits_as<Words>(value);
 #pragma unroll
-    for (unsigned& word : words.at) word = __shfl_xor_sync(whole_warp, word, distance);
+    for (unsigned& word : words.at) word = __shfl_xor_sync(full_warp_mask, word, distance);
     value = combine(value, bits_as<T>(words));
   }
   return value;

@@ -1,63 +1,76 @@
-// Reductions along the middle axis of [outer, length, inner], in an order that the shape fixes.
+// Reduces the middle axis of [outer, length, inner], in an order that depends only on the shape.
 //
-// A job has a `State`; `identity()` and `operator()(a, b)` to combine states in any grouping;
-// `load(outer, j, inner)` for one element's state; and `store(result number, state)`.
+// The axis is cut into chunks, and a group of lanes reduces each. If there are several chunks,
+// their partial results are then reduced in the same way. A `Reducer` says what is computed:
+//
+//   State                 the accumulator's type
+//   identity()            the state of no elements
+//   operator()(a, b)      combines two states, in any grouping
+//   load(o, j, i)         the state of element [o, j, i]
+//   store(index, state)   writes the result at a flat index of [outer, inner]
 #pragma once
 
 #include "backends/cuda/common/launch.cuh"
 
 namespace pullback::cuda {
 
-/// Each result's lane is cut into parts, and `width` threads of a warp share a part.
-struct Parts {
-  AxisView lanes;
-  int64_t count, length;
-  int width;
-  Box<4> threads;  // outer, part, inner, lane
+struct ReductionPlan {
+  AxisView axis;
+  int64_t chunks, chunk_length;
+  int lanes_per_chunk;
+  IndexSpace<4> threads;  // [outer, chunks, inner, lanes_per_chunk]
 };
 
-inline Parts plan_parts(AxisView lanes) {
-  // As wide as keeps a warp's reads side by side, with enough threads to fill a large GPU.
-  const int64_t width = std::min(power_above(lanes.length),
-                                 power_below(std::max<int64_t>(warp_size / lanes.inner, 1)));
-  const int64_t each = std::max<int64_t>(lanes.outer * lanes.length * lanes.inner >> 18, 32);
-  const int64_t count = ceil_div(lanes.length, each * width);
-  return {lanes, count, each * width, static_cast<int>(width),
-          Box<4>(lanes.outer, count, lanes.inner, width)};
+inline ReductionPlan plan_reduction(AxisView axis) {
+  // This many threads fill a large GPU. A small input uses fewer, since each chunk ends in shuffles
+  // and a partial result, and needs enough elements to pay for them.
+  constexpr int64_t target_threads = 1 << 18, min_per_thread = 32;
+  const int64_t elements = axis.outer * axis.length * axis.inner;
+  const int64_t per_thread = std::max(elements / target_threads, min_per_thread);
+  // With a short inner axis, a warp's reads are coalesced only if its lanes spread along `length`.
+  const int64_t coalesced_lanes = floor_power_of_2(std::max<int64_t>(warp_size / axis.inner, 1));
+  const int64_t lanes = std::min(ceil_power_of_2(axis.length), coalesced_lanes);
+  const int64_t chunk_length = per_thread * lanes, chunks = ceil_div(axis.length, chunk_length);
+  return {axis, chunks, chunk_length, static_cast<int>(lanes),
+          IndexSpace<4>(axis.outer, chunks, axis.inner, lanes)};
 }
 
-/// With `partial`, each part's state goes there as [outer, parts, inner]. With `earlier`, such
-/// states stand in for the job's elements.
-template <class Job, class State = typename Job::State>
-__global__ void reduce_parts(Job job, Parts parts, const State* earlier, State* partial) {
-  const AxisView& lanes = parts.lanes;
-  for (const int64_t item : warp_items(parts.threads.size)) {
-    const auto [o, part, i, lane] = parts.threads.split(item).at;
-    const int64_t end = o < lanes.outer ? smaller((part + 1) * parts.length, lanes.length) : 0;
-    State state = job.identity();
+/// Unless it is null, `partials_in` is read in place of `load`. Likewise `partials_out`, of shape
+/// [outer, chunks, inner], is written in place of `store`.
+template <class Reducer, class State = typename Reducer::State>
+__global__ void reduce_chunks(Reducer reducer, ReductionPlan plan, const State* partials_in,
+                              State* partials_out) {
+  const AxisView& axis = plan.axis;
+  for (const int64_t item : grid_stride_whole_warps(plan.threads.size)) {
+    const auto [o, chunk, i, lane] = plan.threads.unravel(item).at;
+    const bool active = o < axis.outer;
+    const int64_t end = active ? smaller((chunk + 1) * plan.chunk_length, axis.length) : 0;
+    State state = reducer.identity();
 #pragma unroll 4
-    for (int64_t j = part * parts.length + lane; j < end; j += parts.width) {
-      state = job(state, earlier != nullptr ? earlier[(o * lanes.length + j) * lanes.inner + i]
-                                            : job.load(o, j, i));
+    for (int64_t j = chunk * plan.chunk_length + lane; j < end; j += plan.lanes_per_chunk) {
+      const int64_t offset = (o * axis.length + j) * axis.inner + i;
+      state = reducer(state, partials_in != nullptr ? partials_in[offset] : reducer.load(o, j, i));
     }
-    state = across_lanes(state, parts.width, job);
-    if (o >= lanes.outer || lane != 0) continue;
-    if (partial != nullptr) {
-      partial[(o * parts.count + part) * lanes.inner + i] = state;
+    state = warp_reduce(state, plan.lanes_per_chunk, reducer);
+    if (!active || lane != 0) continue;
+    if (partials_out != nullptr) {
+      partials_out[(o * plan.chunks + chunk) * axis.inner + i] = state;
     } else {
-      job.store(o * lanes.inner + i, state);
+      reducer.store(o * axis.inner + i, state);
     }
   }
 }
 
-template <class Job, class State = typename Job::State>
-void reduce(const Job& job, AxisView lanes, const State* earlier = nullptr) {
-  const Parts parts = plan_parts(lanes);
-  const Grid grid = threads_for(parts.threads.size);
-  if (parts.count == 1) return start(reduce_parts<Job>, grid, job, parts, earlier, nullptr);
-  Scratch<State> partial(lanes.outer * parts.count * lanes.inner);
-  start(reduce_parts<Job>, grid, job, parts, earlier, partial.data());
-  reduce(job, {lanes.outer, parts.count, lanes.inner}, partial.data());
+template <class Reducer, class State = typename Reducer::State>
+void reduce(const Reducer& reducer, AxisView axis, const State* partials_in = nullptr) {
+  const ReductionPlan plan = plan_reduction(axis);
+  const Grid grid = grid_for(plan.threads.size);
+  if (plan.chunks == 1) {
+    return launch_kernel(reduce_chunks<Reducer>, grid, reducer, plan, partials_in, nullptr);
+  }
+  Scratch<State> partials(axis.outer * plan.chunks * axis.inner);
+  launch_kernel(reduce_chunks<Reducer>, grid, reducer, plan, partials_in, partials.data());
+  reduce(reducer, {axis.outer, plan.chunks, axis.inner}, partials.data());
 }
 
 }  // namespace pullback::cuda

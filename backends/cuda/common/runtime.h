@@ -16,19 +16,19 @@ void check(cudaError_t status, const char* what);
 
 struct Gpu {
   int index;
-  int64_t processors, bytes;
+  int64_t multiprocessors, bytes;
 };
 
-/// The GPU that the running kernel was launched for.
+/// The GPU on which this thread's kernels run.
 const Gpu& current_gpu();
 inline Device current_device() { return Device::cuda(current_gpu().index); }
 
-/// Waits for the work queued so far, and copies.
-void read_back(void* to_host, const void* from, int64_t bytes);
-void clear(void* data, int64_t bytes);
+/// Waits for the work queued so far, and then copies.
+void copy_to_host(void* to_host, const void* from, int64_t bytes);
+void fill_with_zeros(void* data, int64_t bytes);
 
-/// Unwritten device memory from the buffer cache. It may be dropped while kernels still use it,
-/// because its next user queues behind them.
+/// Uninitialised device memory from the buffer cache. It may be destroyed while queued kernels
+/// still use it, because whoever gets the buffer next queues their work behind those kernels.
 template <class T>
 class Scratch {
  public:
@@ -37,7 +37,8 @@ class Scratch {
     if constexpr (Element<T>) {
       array_ = Array::empty({count}, dtype_of<T>, device);
     } else {
-      array_ = Array::empty({count, int64_t{(sizeof(T) + 7) / 8}}, DType::int64, device);
+      const int64_t words_per_element = ceil_div(sizeof(T), sizeof(int64_t));
+      array_ = Array::empty({count, words_per_element}, DType::int64, device);
     }
   }
   T* data() { return static_cast<T*>(array_.mutable_data()); }
@@ -46,23 +47,23 @@ class Scratch {
   Array array_;
 };
 
-/// Row-major matrices whose rows lie `pitch` elements apart, and which lie `stride` apart.
-struct Matrices {
+struct GemmSize {
+  int64_t batch, m, n, k;
+};
+/// Row-major matrices whose rows lie `pitch` elements apart. With a `batch_stride` of 0, the whole
+/// batch uses one matrix.
+struct GemmInput {
   const void* data;
-  int64_t pitch, stride = 0;
+  int64_t pitch, batch_stride = 0;
   bool transposed = false;
 };
-
-/// out[i] = a[i] b[i] through cuBLAS, for [m, k] and [k, n] after any transposing.
-struct Product {
-  DType dtype;
-  int64_t batch, m, n, k;
-  Matrices a, b;
-  void* out;
-  int64_t out_pitch, out_stride = 0;
-  bool adds_to_out = false;
+struct GemmOutput {
+  void* data;
+  int64_t pitch, batch_stride;
+  bool accumulate = false;  // whether the product is added to what is there
 };
-void multiply(const Product& product);
+/// out[i] = a[i] b[i] through cuBLAS. After any transposing, a[i] is [m, k] and b[i] is [k, n].
+void gemm(DType dtype, GemmSize size, GemmInput a, GemmInput b, GemmOutput out);
 
 /// From [batch, rows, columns] to [batch, columns, rows].
 void transpose(int64_t item_size, int64_t batch, int64_t rows, int64_t columns, const void* in,

@@ -1,4 +1,4 @@
-// A kernel::Loop in the form that the device walks.
+// A kernel::Loop for the device: from the flat index of an element to its offset in each operand.
 #pragma once
 
 #include "backends/cuda/common/launch.cuh"
@@ -6,11 +6,11 @@
 namespace pullback::cuda {
 
 template <int Operands>
-class Strided {
+class StridedLoop {
  public:
-  explicit Strided(const Loop<Operands>& loop) : size(loop.size), rank_(loop.rank) {
+  explicit StridedLoop(const Loop<Operands>& loop) : size(loop.size), rank_(loop.rank) {
     for (int axis = 0; axis < rank_; ++axis) {
-      lengths_[axis] = Divisor(loop.shape[axis]);
+      lengths_[axis] = FastDivisor(loop.shape[axis]);
       for (int i = 0; i < Operands; ++i) strides_[axis][i] = loop.strides[i][axis];
     }
   }
@@ -18,23 +18,22 @@ class Strided {
   struct Offsets {
     int64_t at[Operands];
   };
-  /// Where each operand keeps element number `item`.
-  __device__ Offsets offsets(int64_t item) const {
-    Offsets sums{};
+  __device__ Offsets offsets(int64_t flat) const {
+    Offsets result{};
 #pragma unroll 1
     for (int axis = rank_ - 1; axis > 0; --axis) {
-      const int64_t index = lengths_[axis].peel(item);
-      for (int i = 0; i < Operands; ++i) sums.at[i] += index * strides_[axis][i];
+      const int64_t index = lengths_[axis].divide_in_place(flat);
+      for (int i = 0; i < Operands; ++i) result.at[i] += index * strides_[axis][i];
     }
-    for (int i = 0; i < Operands; ++i) sums.at[i] += item * strides_[0][i];
-    return sums;
+    for (int i = 0; i < Operands; ++i) result.at[i] += flat * strides_[0][i];
+    return result;
   }
 
   int64_t size;
 
  private:
   int rank_;
-  Divisor lengths_[max_rank];
+  FastDivisor lengths_[max_rank];
   int64_t strides_[max_rank][Operands] = {};
 };
 

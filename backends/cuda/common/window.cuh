@@ -1,11 +1,11 @@
-// The two directions of a sliding window on one axis.
+// Loops over a sliding window on one axis: from an output to its inputs, and the reverse.
 #pragma once
 
 #include "backends/cuda/common/launch.cuh"
 
 namespace pullback::cuda {
 
-/// Calls `body(input)` for each input that the window of `output` holds, rising.
+/// Calls `body(input)` for each input in the window of `output`, in rising order, without padding.
 template <class Body>
 __device__ void for_each_input(const Window& w, int64_t output, const Body& body) {
   const int64_t first = output * w.stride - w.padding;
@@ -14,11 +14,12 @@ __device__ void for_each_input(const Window& w, int64_t output, const Body& body
   for (int64_t tap = taps.begin; tap < taps.end; ++tap) body(first + tap * w.dilation);
 }
 
-/// Calls `body(output, tap)` for each window that holds `input`.
+/// Calls `body(output, tap)` for each output whose window has a tap on `input`.
 template <class Body>
 __device__ void for_each_output(const Window& w, int64_t input, const Body& body) {
-  const int64_t reach = (w.taps - 1) * w.dilation, padded = input + w.padding;
-  const Range outputs = inside(reach - padded, w.stride, w.out, reach + 1);
+  const int64_t last_tap = (w.taps - 1) * w.dilation, padded = input + w.padding;
+  // These windows start at or before the input, and end at or after it.
+  const Range outputs = inside(last_tap - padded, w.stride, w.out, last_tap + 1);
 #pragma unroll 1
   for (int64_t output = outputs.begin; output < outputs.end; ++output) {
     const int64_t distance = padded - output * w.stride;

@@ -1,224 +1,263 @@
-// The correlation volume, and the change of layout around all three correlation kernels.
+// The forward kernel of correlation. It and the gradient's kernel take planar arrays and single
+// pixels, so this file also reduces channels-last arrays and larger windows to that case.
 #include "backends/cuda/correlation/correlation.cuh"
-#include "core/kernels/correlation.h"
-#include "core/kernels/pooling.h"
 
 #include <numeric>
-#include <utility>
+
+#include "core/kernels/pooling.h"
 
 namespace pullback::cuda {
 namespace {
 
-/// One axis of one tile. Its position m and shift v pair pixel `in_a + m * period` with pixel
-/// `in_b + (m + v) * period`.
-struct Span {
-  int64_t first_position, first_shift, in_a, in_b;
+enum class Image { a, b };
+
+/// One axis of one tile. Its position m and shift v pair pixel `start_a + m * period` of image a
+/// with pixel `start_b + (m + v) * period` of image b.
+struct TileExtent {
+  int64_t first_position, first_shift, start_a, start_b;
   int positions, shifts;
 };
 
-/// One axis, cut into tiles.
-struct Axis {
-  /// A tile takes about equal shares of the shifts, and up to `positions(shifts)` positions.
-  template <class Positions>
-  Axis(const Shifts& s, const Positions& positions)
-      : s(s),
-        period(std::lcm(s.stride, s.shift_step)),
-        position_step(period / s.stride),
-        shift_step(period / s.shift_step),
-        shift_tiles(ceil_div(ceil_div(s.count, shift_step), tile_shifts)),
-        tile_shift_count(static_cast<int>(ceil_div(ceil_div(s.count, shift_step), shift_tiles))),
-        tile_positions(static_cast<int>(
-            smaller(positions(tile_shift_count), ceil_div(s.positions, position_step)))),
-        tiles(ceil_div(ceil_div(s.positions, position_step), tile_positions), shift_tiles,
-              smaller(shift_step, s.count), smaller(position_step, s.positions)) {}
+/// Cuts one axis into tiles. A tile takes every `position_step`th position and every `shift_step`th
+/// shift, which are one period apart. Its phase is its first position, or shift, modulo that step.
+struct TiledAxis {
+  /// Tiles get about equal numbers of shifts, and up to `max_positions(that number)` positions.
+  template <class MaxPositions>
+  TiledAxis(const Shifts& axis, const MaxPositions& max_positions)
+      : axis(axis),
+        period(std::lcm(axis.stride, axis.shift_step)),
+        position_step(period / axis.stride),
+        shift_step(period / axis.shift_step) {
+    const int64_t shifts_per_phase = ceil_div(axis.count, shift_step);
+    const int64_t positions_per_phase = ceil_div(axis.positions, position_step);
+    const int64_t shift_tiles = ceil_div(shifts_per_phase, tile_shifts);
+    shifts = static_cast<int>(ceil_div(shifts_per_phase, shift_tiles));
+    positions = static_cast<int>(smaller(max_positions(shifts), positions_per_phase));
+    tiles = IndexSpace<4>(ceil_div(positions_per_phase, positions), shift_tiles,
+                          smaller(shift_step, axis.count), smaller(position_step, axis.positions));
+  }
 
-  __device__ Span span(int64_t tile) const {
-    const auto [position_tile, shift_tile, shift_phase, position_phase] = tiles.split(tile).at;
-    const int64_t position = position_phase + position_tile * tile_positions * position_step;
-    const int64_t shift = shift_phase + shift_tile * tile_shift_count * shift_step;
-    const int64_t in_a = s.origin + position * s.stride;
+  __device__ TileExtent extent(int64_t tile) const {
+    const auto [position_tile, shift_tile, shift_phase, position_phase] = tiles.unravel(tile).at;
+    const int64_t position = position_phase + position_tile * positions * position_step;
+    const int64_t shift = shift_phase + shift_tile * shifts * shift_step;
+    const int64_t start_a = axis.origin + position * axis.stride;
     return {position,
             shift,
-            in_a,
-            in_a + s.first_shift + shift * s.shift_step,
-            static_cast<int>(inside(position, position_step, tile_positions, s.positions).size()),
-            static_cast<int>(inside(shift, shift_step, tile_shift_count, s.count).size())};
+            start_a,
+            start_a + axis.first_shift + shift * axis.shift_step,
+            static_cast<int>(inside(position, position_step, positions, axis.positions).size()),
+            static_cast<int>(inside(shift, shift_step, shifts, axis.count).size())};
   }
 
-  /// The pixel at step `m` of the tile in either image, or -1 where there is none.
-  __device__ int64_t pixel(const Span& span, bool second, int m) const {
-    if (m >= span.positions + (second ? span.shifts - 1 : 0)) return -1;
-    const int64_t at = (second ? span.in_b : span.in_a) + m * period;
-    return within(at, s.size) ? at : -1;
+  /// The tile's pixel number `m` in one image, or -1 if that is outside the tile or the image.
+  __device__ int64_t pixel(const TileExtent& tile, Image image, int m) const {
+    if (m >= tile.positions + (image == Image::b ? tile.shifts - 1 : 0)) return -1;
+    const int64_t index = (image == Image::b ? tile.start_b : tile.start_a) + m * period;
+    return in_bounds(index, axis.size) ? index : -1;
   }
 
-  Shifts s;
-  int64_t period, position_step, shift_step, shift_tiles;
-  int tile_shift_count, tile_positions;
-  Box<4> tiles;
+  Shifts axis;
+  int64_t period, position_step, shift_step;
+  int shifts, positions;  // in a full tile
+  IndexSpace<4> tiles{1, 1, 1, 1};
 };
 
-/// A block keeps a few channels of its tile in shared memory: rows of a, then rows of b. A thread
-/// has one row, one vertical shift and one quad of columns.
+/// A block computes one tile, and each thread one row, one vertical shift and `thread_columns`
+/// columns of it. Shared memory holds a few channels at a time: for each, the tile's rows of image
+/// a, and then those of image b with their halo.
 template <class T>
-struct Volume {
-  static constexpr int depth = 32 / sizeof(T);
-  /// At most 16 rows, which keeps `depth` channels within 48 kB.
-  static int rows_for(int shifts) { return std::min(block_size / tile_quads / shifts, 16); }
+struct ForwardPlan {
+  /// With these limits, a tile fits in the 48 kB of shared memory that every GPU gives a block.
+  static constexpr int max_rows = 16, shared_bytes_per_pixel = 32;
+  static constexpr int shared_channels = shared_bytes_per_pixel / sizeof(T);
 
-  explicit Volume(const Correlate& k)
-      : y(k.y, rows_for),
+  explicit ForwardPlan(const Correlate& k)
+      : y(k.y, [](int shifts) { return smaller(block_size / column_groups / shifts, max_rows); }),
         x(k.x, [](int) { return tile_columns; }),
         tiles(k.batch, y.tiles.size, x.tiles.size),
         channels(k.channels),
-        a_slots(y.tile_positions * tile_columns),
-        slots(a_slots + (y.tile_positions + y.tile_shift_count - 1) * tile_reach),
+        slots_of_a(y.positions * tile_columns),
+        slots(slots_of_a + (y.positions + y.shifts - 1) * tile_columns_with_halo),
         scale(static_cast<T>(k.scale)) {}
 
   Grid grid() const {
-    const int64_t busy = int64_t{tile_quads} * y.tile_positions * y.tile_shift_count;
-    return {tiles.size, threads_for(busy).threads, sizeof(T) * depth * slots};
+    const int64_t active_threads = int64_t{column_groups} * y.positions * y.shifts;
+    return {tiles.size, grid_for(active_threads).threads, sizeof(T) * shared_channels * slots};
   }
 
-  Axis y, x;
-  Box<3> tiles;
+  TiledAxis y, x;
+  IndexSpace<3> tiles;  // [batch, tiles along y, tiles along x]
   int64_t channels;
-  int a_slots, slots;
+  int slots_of_a, slots;  // elements of shared memory per channel: for image a, and for both
   T scale;
 };
 
-/// Loads up to `depth` channels, starting at `a` and `b`, with zeros for all that is not there.
+/// Copies a tile to shared memory, from the channel at which `a` and `b` point. Pixels outside the
+/// image, and channels past `channels_left`, become 0.
 template <class T>
-__device__ __forceinline__ void stage(const Volume<T>& k, const Span& rows, const Span& columns,
-                                      const T* a, const T* b, int64_t channels) {
-  const int64_t plane = k.y.s.size * k.x.s.size;
-  for (int slot = threadIdx.x; slot < k.slots; slot += blockDim.x) {
-    const bool second = slot >= k.a_slots;
-    const int row = second ? (slot - k.a_slots) / tile_reach : slot / tile_columns;
-    const int column = second ? (slot - k.a_slots) % tile_reach : slot % tile_columns;
-    // Past the quads that have a position, nothing is read.
-    if (column >= columns.positions + quad - 1 + (second ? tile_shifts - 1 : 0)) continue;
-    const int64_t y = k.y.pixel(rows, second, row), x = k.x.pixel(columns, second, column);
-    T values[Volume<T>::depth];
+__device__ __forceinline__ void load_tile(const ForwardPlan<T>& plan, const TileExtent& rows,
+                                          const TileExtent& columns, const T* a, const T* b,
+                                          int64_t channels_left) {
+  const int64_t width = plan.x.axis.size, plane = plan.y.axis.size * width;
+  for (int slot = threadIdx.x; slot < plan.slots; slot += blockDim.x) {
+    const bool is_b = slot >= plan.slots_of_a;
+    const int slot_in_b = slot - plan.slots_of_a;
+    const int row = is_b ? slot_in_b / tile_columns_with_halo : slot / tile_columns;
+    const int column = is_b ? slot_in_b % tile_columns_with_halo : slot % tile_columns;
+    // No active thread reads the columns past these.
+    if (column >= columns.positions + thread_columns - 1 + (is_b ? tile_shifts - 1 : 0)) continue;
+    const Image image = is_b ? Image::b : Image::a;
+    const int64_t y = plan.y.pixel(rows, image, row), x = plan.x.pixel(columns, image, column);
+    T values[ForwardPlan<T>::shared_channels];
 #pragma unroll
-    for (int c = 0; c < k.depth; ++c) {
-      const bool there = y >= 0 && x >= 0 && c < channels;
-      values[c] = there ? (second ? b : a)[c * plane + y * k.x.s.size + x] : 0;
+    for (int c = 0; c < plan.shared_channels; ++c) {
+      const bool exists = y >= 0 && x >= 0 && c < channels_left;
+      values[c] = exists ? (is_b ? b : a)[c * plane + y * width + x] : 0;
     }
 #pragma unroll
-    for (int c = 0; c < k.depth; ++c) shared<T>()[c * k.slots + slot] = values[c];
+    for (int c = 0; c < plan.shared_channels; ++c) {
+      shared_memory<T>()[c * plan.slots + slot] = values[c];
+    }
+  }
+}
+
+/// Writes one thread's sums to the volume of image `n`. `u` is its vertical shift within the tile.
+template <class T>
+__device__ __forceinline__ void store_sums(const ForwardPlan<T>& plan, const TileExtent& rows,
+                                           const TileExtent& columns, int64_t n, int row, int u,
+                                           int column, const T (&sums)[tile_shifts][thread_columns],
+                                           T* volume) {
+  const TiledAxis &y = plan.y, &x = plan.x;
+  // A pair with one pixel outside must give 0, but its sum is NaN if the other pixel is inf. Bit m
+  // of these masks is set if the thread's column m is inside that image.
+  unsigned inside_a = 0, inside_b = 0;
+  if (y.pixel(rows, Image::a, row) >= 0 && y.pixel(rows, Image::b, row + u) >= 0) {
+#pragma unroll 1
+    for (int m = 0; m < thread_columns_with_halo; ++m) {
+      inside_a |= (x.pixel(columns, Image::a, column + m) >= 0 ? 1U : 0U) << m;
+      inside_b |= (x.pixel(columns, Image::b, column + m) >= 0 ? 1U : 0U) << m;
+    }
+  }
+  const int64_t plane = y.axis.positions * x.axis.positions;
+  const int64_t shift_y = rows.first_shift + u * y.shift_step;
+  const int64_t first_plane = (n * y.axis.count + shift_y) * x.axis.count + columns.first_shift;
+  const int64_t i = rows.first_position + row * y.position_step;
+  const int64_t j = columns.first_position + column * x.position_step;
+  const int64_t first = first_plane * plane + i * x.axis.positions + j;
+#pragma unroll
+  for (int v = 0; v < tile_shifts; ++v) {
+#pragma unroll
+    for (int m = 0; m < thread_columns; ++m) {
+      if (v >= columns.shifts || column + m >= columns.positions) continue;
+      const bool both_inside = (inside_a >> m & inside_b >> (m + v) & 1) != 0;
+      volume[first + v * x.shift_step * plane + m * x.position_step] =
+          both_inside ? plan.scale * sums[v][m] : 0;
+    }
   }
 }
 
 template <class T>
-__global__ void correlate(const __grid_constant__ Volume<T> k, const T* __restrict__ a,
-                          const T* __restrict__ b, T* __restrict__ out) {
-  const int column = threadIdx.x % tile_quads * quad, line = threadIdx.x / tile_quads;
-  const int row = line / k.y.tile_shift_count, u = line % k.y.tile_shift_count;
-  const int in_stage_a = row * tile_columns + column;
-  const int in_stage_b = k.a_slots + (row + u) * tile_reach + column;
-  const int64_t plane = k.y.s.size * k.x.s.size, out_plane = k.y.s.positions * k.x.s.positions;
+__global__ void correlate(const __grid_constant__ ForwardPlan<T> plan, const T* __restrict__ a,
+                          const T* __restrict__ b, T* __restrict__ volume) {
+  const int column = threadIdx.x % column_groups * thread_columns;
+  const int row_and_shift = threadIdx.x / column_groups;
+  const int row = row_and_shift / plan.y.shifts, u = row_and_shift % plan.y.shifts;
+  const int slot_a = row * tile_columns + column;
+  const int slot_b = plan.slots_of_a + (row + u) * tile_columns_with_halo + column;
+  const int64_t plane = plan.y.axis.size * plan.x.axis.size;
 
-  for (const int64_t tile : block_tiles(k.tiles.size)) {
-    const auto [n, tile_y, tile_x] = k.tiles.split(tile).at;
-    const Span rows = k.y.span(tile_y), columns = k.x.span(tile_x);
-    const bool busy = row < rows.positions && u < rows.shifts && column < columns.positions;
-    T sums[tile_shifts][quad] = {};
-    for (int64_t first = 0; first < k.channels; first += k.depth) {
-      const int64_t at = (n * k.channels + first) * plane;
-      stage(k, rows, columns, a + at, b + at, k.channels - first);
+  for (const int64_t tile : tiles_of_block(plan.tiles.size)) {
+    const auto [n, tile_y, tile_x] = plan.tiles.unravel(tile).at;
+    const TileExtent rows = plan.y.extent(tile_y), columns = plan.x.extent(tile_x);
+    const bool active = row < rows.positions && u < rows.shifts && column < columns.positions;
+    T sums[tile_shifts][thread_columns] = {};
+    for (int64_t channel = 0; channel < plan.channels; channel += plan.shared_channels) {
+      const int64_t offset = (n * plan.channels + channel) * plane;
+      const int64_t channels_left = plan.channels - channel;
+      load_tile(plan, rows, columns, a + offset, b + offset, channels_left);
       __syncthreads();
-      const int staged = busy ? static_cast<int>(smaller(k.channels - first, k.depth)) : 0;
+      const int count = active ? static_cast<int>(smaller(channels_left, plan.shared_channels)) : 0;
 #pragma unroll 2
-      for (int c = 0; c < staged; ++c) {
-        const auto left = Run<T, quad>::from(shared<T>() + c * k.slots + in_stage_a);
-        const auto right = Reached<T>::from(shared<T>() + c * k.slots + in_stage_b);
+      for (int c = 0; c < count; ++c) {
+        const T* shared = shared_memory<T>() + c * plan.slots;
+        const auto from_a = Vector<T, thread_columns>::load(shared + slot_a);
+        const auto from_b = Vector<T, thread_columns_with_halo>::load(shared + slot_b);
 #pragma unroll
         for (int v = 0; v < tile_shifts; ++v) {
 #pragma unroll
-          for (int m = 0; m < quad; ++m) {
-            sums[v][m] = std::fma(left.at[m], right.at[m + v], sums[v][m]);
+          for (int m = 0; m < thread_columns; ++m) {
+            sums[v][m] = std::fma(from_a.at[m], from_b.at[m + v], sums[v][m]);
           }
         }
       }
       __syncthreads();
     }
-
-    if (!busy) continue;
-    // A pair that reaches outside is 0 even if its other pixel is inf. Bit m tells of step m.
-    unsigned in_a = 0, in_b = 0;
-    if (k.y.pixel(rows, false, row) >= 0 && k.y.pixel(rows, true, row + u) >= 0) {
-#pragma unroll 1
-      for (int m = 0; m < quad + tile_shifts - 1; ++m) {
-        in_a |= (k.x.pixel(columns, false, column + m) >= 0 ? 1U : 0U) << m;
-        in_b |= (k.x.pixel(columns, true, column + m) >= 0 ? 1U : 0U) << m;
-      }
-    }
-    const int64_t shift_row = n * k.y.s.count + rows.first_shift + u * k.y.shift_step;
-    const int64_t corner = (shift_row * k.x.s.count + columns.first_shift) * out_plane +
-                           (rows.first_position + row * k.y.position_step) * k.x.s.positions +
-                           columns.first_position + column * k.x.position_step;
-#pragma unroll
-    for (int v = 0; v < tile_shifts; ++v) {
-#pragma unroll
-      for (int m = 0; m < quad; ++m) {
-        if (v >= columns.shifts || column + m >= columns.positions) continue;
-        out[corner + v * k.x.shift_step * out_plane + m * k.x.position_step] =
-            (in_a >> m & in_b >> (m + v) & 1) != 0 ? k.scale * sums[v][m] : 0;
-      }
-    }
+    if (active) store_sums(plan, rows, columns, n, row, u, column, sums, volume);
   }
 }
 
 template <class T>
 void run_planar(const Correlate& k) {
-  if (k.arrays.missing != 2) return correlate_back(k);
-  const Volume<T> volume(k);
-  start(correlate<T>, volume.grid(), volume, as<T>(k.arrays.in[0]), as<T>(k.arrays.in[1]),
-        as<T>(k.arrays.out));
+  if (k.arrays.missing != Missing::output) return correlation_gradient(k);
+  const ForwardPlan<T> plan(k);
+  launch_kernel(correlate<T>, plan.grid(), plan, as<T>(k.arrays.first), as<T>(k.arrays.second),
+                as<T>(k.arrays.result));
 }
 
-/// Transposing costs one pass over each array, against a pass per shift for the products.
+/// Works on planar copies. A copy reads its array once, and the products read it once per shift.
 template <class T>
-void run_transposed(const Correlate& k) {
-  const int64_t pixels = k.y.size * k.x.size;
-  const int64_t places[] = {pixels, pixels, k.y.positions * k.x.positions};
-  const int64_t depths[] = {k.channels, k.channels, k.y.count * k.x.count};
-  const int missing = k.arrays.missing;
+void run_channels_last(const Correlate& k) {
+  const int64_t pixels = k.y.size * k.x.size, positions = k.y.positions * k.x.positions;
+  const int64_t shifts = k.y.count * k.x.count;
+  Scratch<T> a(k.batch * pixels * k.channels), b(k.batch * pixels * k.channels);
+  Scratch<T> volume(k.batch * positions * shifts);
 
   Correlate planar = k;
-  std::vector<Scratch<T>> copies;
-  for (int i = 0; i < 3; ++i) {
-    T* copy = copies.emplace_back(k.batch * places[i] * depths[i]).data();
-    if (i == missing) continue;
-    transpose(sizeof(T), k.batch, places[i], depths[i], k.arrays.in[i], copy);
-    planar.arrays.in[i] = copy;
-  }
-  planar.arrays.out = copies[missing].data();
+  const auto use_copy = [&](Missing which, const void*& array, int64_t rows, int64_t columns,
+                            T* copy) {
+    if (which == k.arrays.missing) {
+      planar.arrays.result = copy;
+    } else {
+      transpose(sizeof(T), k.batch, rows, columns, array, copy);
+      array = copy;
+    }
+  };
+  use_copy(Missing::first, planar.arrays.first, pixels, k.channels, a.data());
+  use_copy(Missing::second, planar.arrays.second, pixels, k.channels, b.data());
+  use_copy(Missing::output, planar.arrays.output, positions, shifts, volume.data());
   run_planar<T>(planar);
-  transpose(sizeof(T), k.batch, depths[missing], places[missing], planar.arrays.out, k.arrays.out);
+
+  const bool is_forward = k.arrays.missing == Missing::output;
+  transpose(sizeof(T), k.batch, is_forward ? shifts : k.channels, is_forward ? positions : pixels,
+            planar.arrays.result, k.arrays.result);
 }
 
 template <class T>
 void run_pixelwise(const Correlate& k) {
-  k.channels_last ? run_transposed<T>(k) : run_planar<T>(k);
+  k.channels_last ? run_channels_last<T>(k) : run_planar<T>(k);
 }
 
+/// The correlation of windows is a box sum over the correlation of single pixels.
 template <class T>
 void run_windowed(Correlate k) {
   const int64_t shifts = k.y.count * k.x.count;
   Scratch<T> pixelwise(k.batch * shifts * k.y.positions * k.x.positions);
   const auto box_sum = [&](const void* in, void* out) {
-    launch(current_device(), BoxSum{k.arrays.dtype, k.channels_last ? k.batch : k.batch * shifts,
-                                    k.channels_last ? shifts : 1, k.window_y, k.window_x, 1,
-                                    k.arrays.missing != 2, in, out});
+    const int64_t outer = k.channels_last ? k.batch : k.batch * shifts;
+    const int64_t inner = k.channels_last ? shifts : 1;
+    const bool transposed = k.arrays.missing != Missing::output;
+    launch(current_device(), BoxSum{k.arrays.dtype, outer, inner, k.window_y, k.window_x,
+                                    /*scale=*/1, transposed, in, out});
   };
-  if (k.arrays.missing == 2) {
-    void* out = std::exchange(k.arrays.out, pixelwise.data());
+  if (k.arrays.missing == Missing::output) {
+    void* volume = k.arrays.result;
+    k.arrays.result = pixelwise.data();
     run_pixelwise<T>(k);
-    box_sum(pixelwise.data(), out);
+    box_sum(pixelwise.data(), volume);
   } else {
-    box_sum(std::exchange(k.arrays.in[2], pixelwise.data()), pixelwise.data());
+    box_sum(k.arrays.output, pixelwise.data());
+    k.arrays.output = pixelwise.data();
     run_pixelwise<T>(k);
   }
 }

@@ -1,8 +1,9 @@
-// The tile that correlation and its gradients share, on planar images.
+// The tile that correlation and its gradients share. Images are planar, that is, channels first.
 //
-// Pixels that lie a whole period apart form a lattice on which one step of the position and one
-// step of the shift are the same step. So any strides come down to neighbouring columns: a thread
-// takes 4 columns and 9 shifts, and makes their 36 products from 4 + 12 values of shared memory.
+// A tile takes pixels that lie one period apart, where the period is a multiple of both the step
+// between positions and the step between shifts. Among those pixels, position m and shift v pair
+// column m of the first image with column m + v of the second, whatever the strides are. A thread
+// takes 4 columns and 9 shifts, and so makes 36 products from 4 + 12 values of shared memory.
 #pragma once
 
 #include "backends/cuda/common/launch.cuh"
@@ -10,24 +11,22 @@
 
 namespace pullback::cuda {
 
-inline constexpr int quad = 4, tile_quads = 8, tile_columns = quad * tile_quads, tile_shifts = 9;
-/// The columns that a tile's shifts reach.
-inline constexpr int tile_reach = tile_columns + tile_shifts - 1;
+/// Four floats are one 16-byte load, and 9 shifts hold the common displacements of -4 to 4.
+inline constexpr int thread_columns = 4, tile_shifts = 9;
+/// A row of a tile is 8 threads wide, so that a warp loads it with a lane for each column.
+inline constexpr int column_groups = 8, tile_columns = thread_columns * column_groups;
+/// The columns of the shifted image that a thread, and a tile, read. The extra ones are the halo.
+inline constexpr int thread_columns_with_halo = thread_columns + tile_shifts - 1;
+inline constexpr int tile_columns_with_halo = tile_columns + tile_shifts - 1;
 
-/// Neighbours in shared memory, read by one wide load.
+/// Adjacent values of shared memory, which are read with 16-byte loads.
 template <class T, int Count>
-struct alignas(16) Run {
+struct alignas(16) Vector {
   T at[Count];
-  __device__ static Run from(const T* first) { return *reinterpret_cast<const Run*>(first); }
+  __device__ static Vector load(const T* first) { return *reinterpret_cast<const Vector*>(first); }
 };
 
-/// The columns that one thread's shifts reach.
-template <class T>
-using Reached = Run<T, quad + tile_shifts - 1>;
-
-PULLBACK_INLINE bool within(int64_t pixel, int64_t size) { return pixel >= 0 && pixel < size; }
-
-/// Fills the gradient of the first or second image.
-void correlate_back(const Correlate& planar);
+/// Computes the gradient of the first or second image, for planar arrays and no window.
+void correlation_gradient(const Correlate& k);
 
 }  // namespace pullback::cuda
