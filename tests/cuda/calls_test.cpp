@@ -6,7 +6,7 @@
 namespace pullback::test {
 namespace {
 
-using emulation::counts;
+using emulation::call_counts;
 
 class Calls : public ::testing::Test {
  protected:
@@ -35,34 +35,34 @@ TEST_F(Calls, WarmTrainingStepNeitherAllocatesNorWaits) {
   step();
   step().item();
 
-  const emulation::Counts before = counts();
+  const emulation::CallCounts before = call_counts();
   step();
   const Tensor loss = step();
-  EXPECT_GT(counts().launches, before.launches + 100);
-  EXPECT_EQ(counts().mallocs, before.mallocs);
-  EXPECT_EQ(counts().waits, before.waits);
+  EXPECT_GT(call_counts().launches, before.launches + 100);
+  EXPECT_EQ(call_counts().mallocs, before.mallocs);
+  EXPECT_EQ(call_counts().waits, before.waits);
   EXPECT_LT(loss.item(), 0);
-  EXPECT_EQ(counts().waits, before.waits + 1);
+  EXPECT_EQ(call_counts().waits, before.waits + 1);
 }
 
 TEST_F(Calls, CheckingIndicesWaitsOnce) {
   const Tensor logits = make({1, 2, 3, 4}, {2, 2}), target = make({1, 0}, {2}, DType::int64);
-  const int64_t waits = counts().waits;
+  const int64_t waits = call_counts().waits;
   cross_entropy(logits, target);
-  EXPECT_EQ(counts().waits, waits + 1);
+  EXPECT_EQ(call_counts().waits, waits + 1);
 }
 
 TEST_F(Calls, HandOverOrdersOtherStreamsWithoutWaiting) {
-  const int64_t waits = counts().waits;
-  const auto ordered_after = [](std::intptr_t stream) {
+  const int64_t waits = call_counts().waits;
+  const auto waiting_after_hand_over = [](std::intptr_t stream) {
     backend_for("cuda").hand_over(0, stream);
-    return reinterpret_cast<std::intptr_t>(counts().ordered_stream);
+    return reinterpret_cast<std::intptr_t>(call_counts().waiting_stream);
   };
-  EXPECT_EQ(ordered_after(2), 2);
-  EXPECT_EQ(ordered_after(0x5000), 0x5000);
-  EXPECT_EQ(ordered_after(-1), 0x5000);
-  EXPECT_EQ(ordered_after(1), 0x5000);
-  EXPECT_EQ(counts().waits, waits);
+  EXPECT_EQ(waiting_after_hand_over(2), 2);
+  EXPECT_EQ(waiting_after_hand_over(0x5000), 0x5000);
+  EXPECT_EQ(waiting_after_hand_over(-1), 0x5000);
+  EXPECT_EQ(waiting_after_hand_over(1), 0x5000);
+  EXPECT_EQ(call_counts().waits, waits);
 }
 
 TEST_F(Calls, SecondDeviceLeavesTheCurrentOneAsItWas) {

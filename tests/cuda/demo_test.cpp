@@ -10,6 +10,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
+/// Writes the IDX format of MNIST: big-endian words for the type and the shape, then the bytes.
 void write_idx(const fs::path& file, const Tensor& bytes) {
   std::ofstream out(file, std::ios::binary);
   for (const int64_t word : Shape{0x800 + bytes.rank()} + bytes.shape()) {
@@ -18,7 +19,7 @@ void write_idx(const fs::path& file, const Tensor& bytes) {
   for (const int32_t byte : bytes.to_vector<int32_t>()) out.put(static_cast<char>(byte));
 }
 
-/// Smooth pictures, one per class, with noise. They keep the demo's final evaluation short.
+/// A small data set, which keeps the demo quick. Each class is one smooth picture plus noise.
 void write_data_set(const fs::path& folder, const std::string& split, int64_t count) {
   Random random(0);
   const Tensor classes = interpolate(random.uniform({10, 1, 4, 4}), {28, 28});
@@ -52,7 +53,7 @@ TEST(Demo, LossesMatchTheCpus) {
   fs::remove_all(folder);
 
   ASSERT_EQ(on_cpu.size(), 8);
-  // Losses are printed to four places, and rounding may split two that agree.
+  // Losses are printed to four places, so two that agree may differ by 1 in the last.
   EXPECT_TRUE(near(tensor(on_gpu, {std::ssize(on_gpu)}), on_cpu, 1.5e-4));
 }
 

@@ -1,4 +1,4 @@
-// Memory, transfers and errors.
+// Running out of GPU memory, large uploads, the precision of products, and having no GPU.
 #include <cstdlib>
 #include <numeric>
 
@@ -13,7 +13,7 @@ void expect_in_fresh_process(void (*body)()) {
   EXPECT_EXIT((body(), std::exit(::testing::Test::HasFailure())), ::testing::ExitedWithCode(0), "");
 }
 
-/// Takes all of the device's memory, but for less than 2 MB.
+/// Allocates until less than 2 MB of the device's memory is left.
 std::vector<Array> fill_memory() {
   std::vector<Array> arrays;
   for (int64_t bytes = int64_t{1} << 34; bytes >= 2 << 20;) {
@@ -29,19 +29,19 @@ std::vector<Array> fill_memory() {
 TEST(Memory, RunningOutLeavesTheLibraryUsable) {
   const Tensor x = make({1, 2, 3}, {3});
   const int64_t before = live_bytes();
-  std::vector<Array> all = fill_memory();
+  std::vector<Array> filler = fill_memory();
   EXPECT_ERROR(MemoryError, "takes 50331648 bytes", broadcast_to(x, {1 << 22, 3}));
-  all.clear();
+  filler.clear();
   EXPECT_EQ(live_bytes(), before);
   EXPECT_EQ(sum(x * x).item(), 14);
 }
 
-TEST(Memory, CacheMakesWayForANewSize) {
-  std::vector<Array> all = fill_memory();
-  const int64_t freed = all[0].bytes();
-  all[0] = Array();
+TEST(Memory, CacheIsEmptiedForANewSize) {
+  std::vector<Array> filler = fill_memory();
+  const int64_t freed = filler[0].bytes();
+  filler[0] = Array();
   EXPECT_NO_THROW(Array::empty({freed / 2}, DType::boolean, "cuda"));
-  all.clear();
+  filler.clear();
   empty_cache();
 }
 
@@ -49,22 +49,23 @@ TEST(Memory, RunningOutInsideAKernelLeaksNothing) {
   const Tensor values = make({1}, {1, 1, 1}), warp = make({1, 1}, {1, 1, 2});
   const auto splatted = [&] { return splat(values, warp, {2048, 1024}); };
   empty_cache();
-  Array room = Array::empty({12 << 20}, DType::boolean, "cuda");  // for the result, not its sums
-  std::vector<Array> all = fill_memory();
-  room = Array();
+  // Once freed, this is enough for the 8 MB result, but not for the scatter's 16 MB of sums.
+  Array reserved = Array::empty({12 << 20}, DType::boolean, "cuda");
+  std::vector<Array> filler = fill_memory();
+  reserved = Array();
   const int64_t before = live_bytes();
   EXPECT_ERROR(MemoryError, "splat: there is no room", splatted());
   EXPECT_EQ(live_bytes(), before);
-  all.clear();
+  filler.clear();
   EXPECT_EQ(sum(splatted()).item(), 1);
   empty_cache();
 }
 
-TEST(MemoryDeathTest, CacheMakesWayForCublas) {
+TEST(MemoryDeathTest, CacheIsEmptiedForCublas) {
   expect_in_fresh_process([] {
     const Tensor x = make({1, 2, 3, 4}, {2, 2}), doubled = x + x;
-    std::vector<Array> all = fill_memory();
-    all[0] = Array();
+    std::vector<Array> filler = fill_memory();
+    filler[0] = Array();
     EXPECT_TRUE(near(matmul(x, doubled), {14, 20, 30, 44}));
   });
 }
@@ -79,8 +80,8 @@ TEST(Transfers, HostMemoryMayChangeAtOnceAfterALargeUpload) {
 }
 
 TEST(Products, AreNotRoundedToTf32) {
-  const double fine = 1 + 0x1p-20;
-  const Tensor x = full({128, 128}, fine, DType::float32, "cuda");
+  const double needs_float32 = 1 + 0x1p-20;
+  const Tensor x = full({128, 128}, needs_float32, DType::float32, "cuda");
   const Tensor identity = eye(128, {}, 0, DType::float32, "cuda");
   EXPECT_TRUE(same_bits(matmul(x, identity), x));
   EXPECT_TRUE(same_bits(conv2d(reshape(x, {128, 16, 8}), reshape(identity, {128, 128, 1, 1})),

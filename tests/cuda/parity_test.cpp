@@ -1,5 +1,5 @@
-// Values and gradients against the CPU's, on shapes that cross each kernel's tiles and the cap on a
-// grid's blocks. The catalogue, whose references are plain loops, cannot afford these sizes.
+// Compares values and gradients with the CPU's, on shapes large enough to need several tiles, or
+// more blocks than a grid has. The catalogue's plain-loop references are too slow at these sizes.
 #include "tests/cpp/support.h"
 
 namespace pullback::test {
@@ -10,8 +10,8 @@ class Parity : public ::testing::Test {
  protected:
   Tensor normal(const Shape& shape) { return random.normal(shape, dtype_of<T>); }
 
-  /// Coordinates a tenth of a pixel or more from every kink of an axis of `size` pixels, where
-  /// rounding could choose the other side. Some lie outside.
+  /// Coordinates on an axis of `size` pixels, some outside it. They stay 0.1 from whole and half
+  /// pixels, where rounding could make the two devices choose different taps.
   Tensor pixels(const Shape& shape, int64_t size) {
     return astype(random.integers(shape, -3, size + 2), dtype_of<T>) +
            random.uniform(shape, 0.1, 0.4, dtype_of<T>);
@@ -22,10 +22,12 @@ class Parity : public ::testing::Test {
     on_gpu.reserve(on_cpu.size());
     for (const Tensor& x : on_cpu) on_gpu.push_back(to(x, "cuda"));
     const Vjp expected = vjp(f, on_cpu), actual = vjp(f, on_gpu);
-    expect_close(actual.value, expected.value, -1);
+    expect_close(actual.value, expected.value, "the value");
     const Tensor g = normal(expected.value.shape());
-    const Gradients wanted = expected.pull(g), got = actual.pull(to(g, "cuda"));
-    for (int i = 0; i < std::ssize(wanted); ++i) expect_close(got[i], wanted[i], i);
+    const Gradients cpu_grads = expected.pull(g), gpu_grads = actual.pull(to(g, "cuda"));
+    for (int i = 0; i < std::ssize(cpu_grads); ++i) {
+      expect_close(gpu_grads[i], cpu_grads[i], text("the gradient of input ", i));
+    }
   }
 
   void expect_same(const Function& f, const Tensor& x) {
@@ -35,18 +37,17 @@ class Parity : public ::testing::Test {
   Random random{7};
 
  private:
-  static void expect_close(const Tensor& actual, const Tensor& expected, int input) {
+  static void expect_close(const Tensor& actual, const Tensor& expected, const std::string& what) {
     const double tolerance = sizeof(T) == 4 ? 2e-5 : 1e-13;
     EXPECT_EQ(actual.device(), Device("cuda"));
-    EXPECT_TRUE(near(actual, expected, tolerance * max(abs(expected)).item()))
-        << (input < 0 ? "the value" : text("the gradient of input ", input));
+    EXPECT_TRUE(near(actual, expected, tolerance * max(abs(expected)).item())) << what;
   }
 };
 using Floats = ::testing::Types<float, double>;
 TYPED_TEST_SUITE(Parity, Floats);
 
 TYPED_TEST(Parity, MoreElementsThanAGridHasThreads) {
-  // An H100 gets 2.2 million: 64 blocks of 256 threads on each of 132 processors.
+  // An H100 gets 2.2 million: 64 blocks of 256 threads on each of 132 multiprocessors.
   const Tensor x = this->normal({1201, 1, 7}), y = this->normal({301, 7});
   const auto f = [&](const Tensor& a) { return abs(a - to(y, a.device())); };
   this->expect_same(f, x);
@@ -115,13 +116,15 @@ TYPED_TEST(Parity, InfStaysInItsOwnCorrelationPairs) {
   // 3 shifts leave 6 of a tile's 9 unused, and a stride leaves pixels that have no position.
   Numbers values(16, 1);
   values[8] = inf;
-  const Tensor spoilt = make(values, {1, 1, 1, 16}, dtype_of<TypeParam>), plain = ones_like(spoilt);
+  const Tensor one_inf = make(values, {1, 1, 1, 16}, dtype_of<TypeParam>);
+  const Tensor no_inf = ones_like(one_inf);
   const auto f = [](const Tensor& a, const Tensor& b) {
     return sum(spatial_correlation_sample(a, b, {.patch_size = {1, 3}, .stride = 2}));
   };
-  EXPECT_TRUE(near(grad(f, 0)(plain, spoilt), {2, 0, 3, 0, 3, 0, 3, 0, inf, 0, 3, 0, 3, 0, 3, 0}));
   EXPECT_TRUE(
-      near(grad(f, 1)(spoilt, plain), {1, 2, 1, 2, 1, 2, 1, inf, inf, inf, 1, 2, 1, 2, 1, 1}));
+      near(grad(f, 0)(no_inf, one_inf), {2, 0, 3, 0, 3, 0, 3, 0, inf, 0, 3, 0, 3, 0, 3, 0}));
+  EXPECT_TRUE(
+      near(grad(f, 1)(one_inf, no_inf), {1, 2, 1, 2, 1, 2, 1, inf, inf, inf, 1, 2, 1, 2, 1, 1}));
 }
 
 TYPED_TEST(Parity, SamplingWithAnyNumberOfLanesPerPoint) {
@@ -155,8 +158,8 @@ TYPED_TEST(Parity, AffineGrids) {
       {this->normal({2, 3, 4})});
 }
 
-TYPED_TEST(Parity, ConvolutionInPieces) {
-  // The emulated GPU of these tests is small, so these unfold a few images or rows at a time.
+TYPED_TEST(Parity, ConvolutionInChunks) {
+  // The emulated GPU of these tests is small, so im2col takes a few images or rows at a time.
   for (const Shape& shape : {Shape{7, 3, 40, 41}, {2, 3, 170, 150}}) {
     this->expect_parity(
         [](const Tensor& x, const Tensor& w) {

@@ -1,4 +1,4 @@
-// Scatters add in integers, scaled for each destination.
+// The precision and repeatability of the fixed-point scatter (backends/cuda/common/scatter.cuh).
 #include <limits>
 
 #include "tests/cpp/support.h"
@@ -6,7 +6,7 @@
 namespace pullback::test {
 namespace {
 
-/// The sum of each list, computed side by side as the gradient of each of three ops.
+/// The sum of each list, computed three times: as the gradient of three ops that scatter.
 std::vector<Tensor> scattered(const std::vector<Numbers>& lists, DType dtype) {
   Numbers terms, destinations;
   for (const Numbers& list : lists) {
@@ -16,8 +16,8 @@ std::vector<Tensor> scattered(const std::vector<Numbers>& lists, DType dtype) {
   const int64_t size = std::ssize(lists), count = std::ssize(terms);
   const Tensor g = make(terms, {count}, dtype), ids = make(destinations, {count}, DType::int64);
   const auto pull = [&](const Function& f, const Shape& shape) {
-    const Vjp step = vjp(f, {zeros(shape, dtype, "cuda")});
-    const Tensor sums = step.pull(reshape(g, step.value.shape()))[0];
+    const Vjp recorded = vjp(f, {zeros(shape, dtype, "cuda")});
+    const Tensor sums = recorded.pull(reshape(g, recorded.value.shape()))[0];
     return slice(reshape(sums, {-1}), 0, 0, size);
   };
   const Tensor warp = reshape(astype(stack({ids, ids * 0}, 1), dtype), {1, count, 2});
@@ -41,16 +41,16 @@ TYPED_TEST_SUITE(Scatter, Floats);
 
 TYPED_TEST(Scatter, EachDestinationKeepsItsOwnPrecision) {
   using Limits = std::numeric_limits<TypeParam>;
-  const double most = Limits::max(), least = Limits::denorm_min(), epsilon = Limits::epsilon();
-  this->expect_sums({{most / 2, most / 2},
-                     {least, 2 * least},
-                     {Limits::min(), -least},
+  const double max = Limits::max(), tiny = Limits::denorm_min(), epsilon = Limits::epsilon();
+  this->expect_sums({{max / 2, max / 2},
+                     {tiny, 2 * tiny},
+                     {Limits::min(), -tiny},
                      {1, epsilon},
                      {-(2 - epsilon)},
                      {0x1p100, -0x1p100},
                      {0x1p-100, 0x1p-120},
                      {}},
-                    {most, 3 * least, Limits::min() - least, 1 + epsilon, -(2 - epsilon), 0,
+                    {max, 3 * tiny, Limits::min() - tiny, 1 + epsilon, -(2 - epsilon), 0,
                      0x1p-100 + 0x1p-120, 0});
 }
 
@@ -71,9 +71,9 @@ TYPED_TEST(Scatter, MostTermsOfTheLargestSizeDoNotOverflowTheInteger) {
 }
 
 TYPED_TEST(Scatter, InfAndNanStayAtTheirDestinations) {
-  const double most = std::numeric_limits<TypeParam>::max();
+  const double max = std::numeric_limits<TypeParam>::max();
   this->expect_sums(
-      {{1, inf, 2}, {-inf, most, -inf}, {inf, 1, -inf}, {1, nan}, {nan, inf}, {most, most}, {1, 2}},
+      {{1, inf, 2}, {-inf, max, -inf}, {inf, 1, -inf}, {1, nan}, {nan, inf}, {max, max}, {1, 2}},
       {inf, -inf, nan, nan, nan, inf, 3});
 }
 

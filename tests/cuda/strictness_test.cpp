@@ -26,15 +26,15 @@ class Strictness : public ::testing::Test {
     return value;
   }
 
-  /// "ok", or what the emulation objects to.
-  static std::string verdict(bool ok) {
+  /// "ok", or the emulation's error message.
+  static std::string outcome(bool ok) {
     return ok ? "ok" : cudaGetErrorString(cudaErrorInvalidValue);
   }
 
   static std::string run(void (*kernel)(float*), float* data, unsigned blocks = 1,
                          unsigned threads = count, size_t shared = count * sizeof(float)) {
     const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), shared, cudaStreamLegacy};
-    return verdict(cudaLaunchKernelEx(&config, kernel, data) == cudaSuccess);
+    return outcome(cudaLaunchKernelEx(&config, kernel, data) == cudaSuccess);
   }
 
   float* out = allocate();
@@ -43,30 +43,32 @@ using StrictnessDeathTest = Strictness;
 
 const std::string race = "a kernel's result depends on the order of its threads";
 
-/// Each thread reads what the thread at `distance` wrote, in two rounds.
-template <bool AfterWriting, bool AfterReading, int Distance>
-__global__ void pass_on(float* out) {
+enum Barriers { after_write = 1, after_read = 2, both = after_write | after_read };
+
+/// Each thread reads what the thread `Distance` further on wrote, in two rounds.
+template <Barriers Present, int Distance>
+__global__ void rotate(float* out) {
   float sum = 0;
   for (int round = 1; round <= 2; ++round) {
     block_memory[threadIdx.x] = static_cast<float>(round * threadIdx.x);
-    if (AfterWriting) __syncthreads();
+    if (Present & after_write) __syncthreads();
     sum += block_memory[(threadIdx.x + Distance) % count];
-    if (AfterReading) __syncthreads();
+    if (Present & after_read) __syncthreads();
   }
   out[threadIdx.x] = sum;
 }
 
-__global__ void idle(float*) {}
+__global__ void do_nothing(float*) {}
 
-TEST_F(Strictness, SoundKernelPasses) {
-  EXPECT_EQ(run(pass_on<true, true, 1>, out), "ok");
+TEST_F(Strictness, CorrectKernelPasses) {
+  EXPECT_EQ(run(rotate<both, 1>, out), "ok");
   EXPECT_EQ(read(out + 6), 21);
 }
 
 TEST_F(Strictness, MissingBarriers) {
-  EXPECT_EQ(run(pass_on<false, true, 32>, out), race);
-  EXPECT_EQ(run(pass_on<true, false, 32>, out), race);
-  EXPECT_EQ(run(pass_on<false, true, 1>, out), race) << "a warp does not run in step either";
+  EXPECT_EQ(run(rotate<after_read, 32>, out), race);
+  EXPECT_EQ(run(rotate<after_write, 32>, out), race);
+  EXPECT_EQ(run(rotate<after_read, 1>, out), race) << "a warp does not run in step either";
 }
 
 TEST_F(Strictness, ShuffleIsNoBarrierBetweenWarps) {
@@ -116,18 +118,18 @@ TEST_F(Strictness, UnwrittenMemoryIsPoison) {
 }
 
 TEST_F(Strictness, LaunchLimits) {
-  EXPECT_EQ(run(idle, out, 1, 1024, 48 << 10), "ok");
-  EXPECT_EQ(run(idle, out, 0), "a grid must have 1 to 2^31 - 1 blocks");
-  EXPECT_EQ(run(idle, out, 1U << 31), "a grid must have 1 to 2^31 - 1 blocks");
-  EXPECT_EQ(run(idle, out, 1, 1025), "a block must have 1 to 1024 threads");
-  EXPECT_EQ(run(idle, out, 1, 1, (48 << 10) + 1), "shared memory is limited to 48 kB");
+  EXPECT_EQ(run(do_nothing, out, 1, 1024, 48 << 10), "ok");
+  EXPECT_EQ(run(do_nothing, out, 0), "a grid must have 1 to 2^31 - 1 blocks");
+  EXPECT_EQ(run(do_nothing, out, 1U << 31), "a grid must have 1 to 2^31 - 1 blocks");
+  EXPECT_EQ(run(do_nothing, out, 1, 1025), "a block must have 1 to 1024 threads");
+  EXPECT_EQ(run(do_nothing, out, 1, 1, (48 << 10) + 1), "shared memory is limited to 48 kB");
 
   struct Large {
     char bytes[4097];
   };
   const cudaLaunchConfig_t config{dim3(1), dim3(1), 0, cudaStreamLegacy};
   void (*kernel)(Large) = [](Large) {};
-  EXPECT_EQ(verdict(cudaLaunchKernelEx(&config, kernel, Large{}) == cudaSuccess),
+  EXPECT_EQ(outcome(cudaLaunchKernelEx(&config, kernel, Large{}) == cudaSuccess),
             "parameters are limited to 4 kB");
 }
 
@@ -168,7 +170,7 @@ TEST_F(Strictness, PinnedMemoryReusedTooEarly) {
   ASSERT_EQ(cudaMallocHost(&pinned, 4), cudaSuccess);
   ASSERT_EQ(cudaMemcpyAsync(out, pinned, 4, cudaMemcpyHostToDevice, cudaStreamLegacy), cudaSuccess);
   *static_cast<float*>(pinned) = 1;
-  EXPECT_EQ(verdict(cudaStreamSynchronize(cudaStreamLegacy) == cudaSuccess),
+  EXPECT_EQ(outcome(cudaStreamSynchronize(cudaStreamLegacy) == cudaSuccess),
             "pinned memory changed while a copy from it was queued");
 }
 
@@ -178,7 +180,7 @@ TEST_F(Strictness, CublasArguments) {
   const float one = 1, zero = 0, *in = allocate();
   // Two products of [4, 3] and [3, 2].
   const auto gemm = [&](cublasOperation_t op_a, int64_t lda, int64_t stride_c, const float* b) {
-    return verdict(cublasSgemmStridedBatched_64(handle, op_a, CUBLAS_OP_N, 4, 2, 3, &one, in, lda,
+    return outcome(cublasSgemmStridedBatched_64(handle, op_a, CUBLAS_OP_N, 4, 2, 3, &one, in, lda,
                                                 12, b, 3, 0, &zero, out, 4, stride_c,
                                                 2) == CUBLAS_STATUS_SUCCESS);
   };

@@ -1,4 +1,4 @@
-// Matrix products by cuBLAS's conventions, with its rules for arguments.
+// Emulates cuBLAS's batched matrix product with plain loops, and checks its rules for arguments.
 #include <cublas_v2.h>
 
 #include <algorithm>
@@ -17,12 +17,12 @@ namespace {
 template <class T>
 struct Operand {
   Operand(T* data, cublasOperation_t op, int64_t rows, int64_t columns, int64_t ld, int64_t stride,
-          int64_t batch, Access& access)
+          int64_t batch, ScopedAccess& access)
       : data(data),
-        down(op == CUBLAS_OP_N ? 1 : ld),
-        across(op == CUBLAS_OP_N ? ld : 1),
+        row_step(op == CUBLAS_OP_N ? 1 : ld),
+        col_step(op == CUBLAS_OP_N ? ld : 1),
         stride(stride),
-        extent((rows - 1) * down + (columns - 1) * across + 1),
+        extent((rows - 1) * row_step + (columns - 1) * col_step + 1),
         end(data + (batch - 1) * stride + extent) {
     require(ld >= (op == CUBLAS_OP_N ? rows : columns),
             "a leading dimension is less than its matrix's rows");
@@ -31,12 +31,12 @@ struct Operand {
   }
 
   T* data;
-  int64_t down, across, stride, extent;
+  int64_t row_step, col_step, stride, extent;
   T* end;
 };
 
 cublasStatus_t status_of(const std::function<void()>& body) {
-  return call(body) == cudaSuccess ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_INVALID_VALUE;
+  return api_call(body) == cudaSuccess ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_INVALID_VALUE;
 }
 
 }  // namespace
@@ -49,7 +49,7 @@ cublasStatus_t gemm(cublasHandle_t handle, cublasOperation_t op_a, cublasOperati
   return status_of([&] {
     require(handle->device == current_device(), "a handle belongs to another device");
     require(m > 0 && n > 0 && k > 0 && batch > 0, "a size is not positive");
-    Access access;
+    ScopedAccess access;
     const Operand left(a, op_a, m, k, lda, stride_a, batch, access);
     const Operand right(b, op_b, k, n, ldb, stride_b, batch, access);
     const Operand out(c, CUBLAS_OP_N, m, n, ldc, stride_c, batch, access);
@@ -59,11 +59,12 @@ cublasStatus_t gemm(cublasHandle_t handle, cublasOperation_t op_a, cublasOperati
 
     for (int64_t item = 0; item < batch; ++item) {
       for (int64_t j = 0; j < n; ++j) {
-        const T* column = b + item * stride_b + j * right.across;
+        const T* column = b + item * stride_b + j * right.col_step;
         for (int64_t i = 0; i < m; ++i) {
-          const T* row = a + item * stride_a + i * left.down;
+          const T* row = a + item * stride_a + i * left.row_step;
           double sum = 0;
-          for (int64_t t = 0; t < k; ++t) sum += row[t * left.across] * column[t * right.down];
+          for (int64_t t = 0; t < k; ++t)
+            sum += row[t * left.col_step] * column[t * right.row_step];
           T& result = c[item * stride_c + j * ldc + i];
           result = static_cast<T>(*alpha * sum + (*beta == 0 ? 0 : *beta * result));
         }

@@ -55,7 +55,7 @@ struct cudaLaunchConfig_t {
 const char* cudaGetErrorString(cudaError_t status);
 cudaError_t cudaDriverGetVersion(int* version);
 cudaError_t cudaGetDeviceCount(int* count);
-cudaError_t cudaGetDeviceProperties(cudaDeviceProp* about, int device);
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device);
 cudaError_t cudaGetDevice(int* device);
 cudaError_t cudaSetDevice(int device);
 cudaError_t cudaMalloc(void** buffer, size_t bytes);
@@ -73,13 +73,13 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event);
 
 namespace emulation {
 
-/// `parameters` are the bytes of each of the kernel's, among which its pointers are found.
+/// Runs `thread` for every thread. `parameters` holds the kernel's arguments, as raw bytes.
 cudaError_t launch(const cudaLaunchConfig_t& config,
                    std::initializer_list<std::span<std::byte>> parameters,
                    const std::function<void()>& thread);
 
 /// Waits for the whole warp, and returns the 32 values that its lanes gave.
-const unsigned* exchange(unsigned mask, unsigned value);
+const unsigned* warp_exchange(unsigned mask, unsigned value);
 
 }  // namespace emulation
 
@@ -98,12 +98,12 @@ extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 void __syncthreads(int line = __builtin_LINE());
 
 inline unsigned __shfl_xor_sync(unsigned mask, unsigned value, int distance) {
-  const unsigned* values = emulation::exchange(mask, value);
+  const unsigned* values = emulation::warp_exchange(mask, value);
   return values[(threadIdx.x ^ distance) % 32];
 }
 
 inline unsigned __ballot_sync(unsigned mask, bool vote) {
-  const unsigned* votes = emulation::exchange(mask, vote ? 1 : 0);
+  const unsigned* votes = emulation::warp_exchange(mask, vote ? 1 : 0);
   unsigned all = 0;
   for (int lane = 0; lane < 32; ++lane) all |= votes[lane] << lane;
   return all;
@@ -114,7 +114,8 @@ inline std::uint64_t __umul64hi(std::uint64_t a, std::uint64_t b) {
   return static_cast<__uint128_t>(a) * b >> 64;
 }
 
-// Threads take turns, so these need no lock. Their old values would depend on the order.
+// Threads run one at a time, so these need no lock. Unlike CUDA's, they do not return the old
+// value, which would depend on the order of the threads.
 inline void atomicAdd(unsigned long long* at, unsigned long long value) { *at += value; }
 inline void atomicOr(unsigned long long* at, unsigned long long value) { *at |= value; }
 inline void atomicMax(unsigned long long* at, unsigned long long value) {

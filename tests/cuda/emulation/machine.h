@@ -1,4 +1,4 @@
-// What the parts of the emulation share, and what tests may ask of it.
+// The inside of the emulated GPU: what its source files share, and the counters that tests read.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -9,25 +9,25 @@
 
 namespace emulation {
 
-struct Counts {
+struct CallCounts {
   int64_t mallocs, launches;
-  /// Calls in which the host may wait, if the GPU does nothing until it is waited for.
+  /// The calls that would block the host if the GPU had not yet finished its queued work.
   int64_t waits;
   /// The last stream that was made to wait for an event.
-  cudaStream_t ordered_stream;
+  cudaStream_t waiting_stream;
 };
-Counts counts();
+CallCounts call_counts();
 
-/// A broken rule. The call fails, with this as its error string.
+/// A breach of one of CUDA's rules. The API call fails, with this as its error string.
 struct Fault : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
-inline void require(bool holds, const char* otherwise) {
-  if (!holds) throw Fault(otherwise);
+inline void require(bool condition, const char* message) {
+  if (!condition) throw Fault(message);
 }
 
-/// Runs one call of the API, alone, and turns a Fault into a status.
-cudaError_t call(const std::function<void()>& body);
+/// Runs the body of an API call under the emulation's lock, and turns a Fault into a status.
+cudaError_t api_call(const std::function<void()>& body);
 int current_device();
 
 // ---- Memory ----
@@ -38,25 +38,25 @@ inline constexpr unsigned char poison = 0xff;
 
 /// Each device's memory: PULLBACK_EMULATED_MB, or 8 GB.
 size_t capacity();
-/// Null if there is no room.
+/// A buffer that ends at an inaccessible guard page, or null if there is no room.
 void* allocate(size_t bytes);
 void release(void* buffer);
 
-/// Device memory ends at a page that is never mapped, and is itself mapped only while it is held by
-/// one of these. So the host cannot read it, nor a kernel that was not given a pointer to it.
-class Access {
+/// Makes device buffers readable and writable for its lifetime. At any other time they are
+/// protected, so the host crashes on them, as does a kernel that was given no pointer to them.
+class ScopedAccess {
  public:
-  Access() = default;
-  ~Access();
-  Access(const Access&) = delete;
-  Access& operator=(const Access&) = delete;
+  ScopedAccess() = default;
+  ~ScopedAccess();
+  ScopedAccess(const ScopedAccess&) = delete;
+  ScopedAccess& operator=(const ScopedAccess&) = delete;
 
-  /// These bytes must lie in one buffer of the current device.
+  /// Opens the buffer that holds these bytes, which must be on the current device.
   void open(const void* first, size_t bytes);
-  /// Opens the buffers that a kernel's parameter points into, and spoils its pointers to any other
-  /// memory. Those are no error until they are used, since padding may hold a stale one.
+  /// Opens the buffers that a kernel's parameter points into. Pointers to other memory are made
+  /// invalid, so that using one crashes. Merely having one is no error, as it may be stale padding.
   void open_pointers(std::span<std::byte> parameter);
-  /// The bytes between a buffer and the start of its first page must still be poison.
+  /// Requires that the bytes before each open buffer, in its first page, are still poison.
   void check_margins() const;
   std::vector<std::span<unsigned char>> buffers() const;
 
@@ -66,9 +66,10 @@ class Access {
 
 // ---- Threads ----
 
-inline constexpr size_t most_threads = 1024, most_shared_bytes = size_t{48} << 10;
+inline constexpr size_t max_threads = 1024, max_shared_bytes = size_t{48} << 10;
 
-/// Runs every thread of the grid, from the first block and thread or from the last.
-void run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& thread, bool reversed);
+/// Whether blocks and their threads run from first to last, or from last to first.
+enum class Order { forward, backward };
+void run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& thread, Order order);
 
 }  // namespace emulation

@@ -1,4 +1,4 @@
-// Device memory, guarded by page protection.
+// Emulated device memory. Each buffer has its own pages, whose protection catches stray accesses.
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -22,16 +22,16 @@ struct Buffer {
 
 namespace {
 
-const size_t page = sysconf(_SC_PAGESIZE);
+const size_t page_size = sysconf(_SC_PAGESIZE);
 /// Mappings up to this size are kept for reuse, which spares most tests their page faults.
-constexpr size_t largest_spare = 1 << 16;
+constexpr size_t max_spare_bytes = 1 << 16;
 
 struct Memory {
   std::map<std::uintptr_t, Buffer> by_end;
-  std::map<size_t, std::vector<unsigned char*>> spare;
+  std::map<size_t, std::vector<unsigned char*>> spares;
   size_t used[device_count] = {};
 };
-Memory& memory = *new Memory;  // tensors in static storage may be freed after it would be
+Memory& memory = *new Memory;  // never destroyed, since a static tensor may be freed later
 
 Buffer* find(std::uintptr_t address) {
   const auto next = memory.by_end.upper_bound(address);
@@ -39,7 +39,7 @@ Buffer* find(std::uintptr_t address) {
   return &next->second;
 }
 
-std::uintptr_t number(const void* pointer) { return reinterpret_cast<std::uintptr_t>(pointer); }
+std::uintptr_t address_of(const void* pointer) { return reinterpret_cast<std::uintptr_t>(pointer); }
 
 }  // namespace
 
@@ -52,42 +52,42 @@ void* allocate(size_t bytes) {
   static const size_t limit = capacity();
   size_t& used = memory.used[current_device()];
   if (bytes > limit - used) return nullptr;
-  Buffer buffer{nullptr, (bytes + page - 1) / page * page, bytes, current_device()};
-  if (auto& spare = memory.spare[buffer.page_bytes]; !spare.empty()) {
-    buffer.pages = spare.back();
-    spare.pop_back();
+  Buffer buffer{nullptr, (bytes + page_size - 1) / page_size * page_size, bytes, current_device()};
+  if (auto& spares = memory.spares[buffer.page_bytes]; !spares.empty()) {
+    buffer.pages = spares.back();
+    spares.pop_back();
   } else {
-    void* mapping = mmap(nullptr, buffer.page_bytes + 2 * page, PROT_NONE,
+    void* mapping = mmap(nullptr, buffer.page_bytes + 2 * page_size, PROT_NONE,
                          MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (mapping == MAP_FAILED) return nullptr;
-    buffer.pages = static_cast<unsigned char*>(mapping) + page;
+    buffer.pages = static_cast<unsigned char*>(mapping) + page_size;
   }
   used += bytes;
-  return memory.by_end.emplace(number(buffer.data() + bytes), buffer).first->second.data();
+  return memory.by_end.emplace(address_of(buffer.data() + bytes), buffer).first->second.data();
 }
 
 void release(void* data) {
-  const Buffer* found = find(number(data));
+  const Buffer* found = find(address_of(data));
   require(found != nullptr && found->data() == data, "cudaFree of what cudaMalloc did not give");
   const Buffer buffer = *found;
-  memory.by_end.erase(number(data) + buffer.bytes);
+  memory.by_end.erase(address_of(data) + buffer.bytes);
   memory.used[buffer.device] -= buffer.bytes;
-  if (buffer.page_bytes <= largest_spare) {
-    memory.spare[buffer.page_bytes].push_back(buffer.pages);
+  if (buffer.page_bytes <= max_spare_bytes) {
+    memory.spares[buffer.page_bytes].push_back(buffer.pages);
   } else {
-    munmap(buffer.pages - page, buffer.page_bytes + 2 * page);
+    munmap(buffer.pages - page_size, buffer.page_bytes + 2 * page_size);
   }
 }
 
-Access::~Access() {
+ScopedAccess::~ScopedAccess() {
   for (const Buffer* buffer : opened_) mprotect(buffer->pages, buffer->page_bytes, PROT_NONE);
 }
 
-void Access::open(const void* first, size_t bytes) {
-  Buffer* buffer = find(number(first));
+void ScopedAccess::open(const void* first, size_t bytes) {
+  Buffer* buffer = find(address_of(first));
   require(buffer != nullptr, "a pointer is not to device memory");
   require(buffer->device == current_device(), "a pointer is to another device's memory");
-  require(number(first) + bytes <= number(buffer->data()) + buffer->bytes,
+  require(address_of(first) + bytes <= address_of(buffer->data()) + buffer->bytes,
           "an operand runs past the end of its buffer");
   if (std::find(opened_.begin(), opened_.end(), buffer) != opened_.end()) return;
   require(mprotect(buffer->pages, buffer->page_bytes, PROT_READ | PROT_WRITE) == 0,
@@ -97,31 +97,32 @@ void Access::open(const void* first, size_t bytes) {
     std::memset(buffer->pages, poison, buffer->page_bytes);
 }
 
-void Access::open_pointers(std::span<std::byte> parameter) {
-  for (size_t at = 0; at + sizeof(void*) <= parameter.size(); at += sizeof(void*)) {
+void ScopedAccess::open_pointers(std::span<std::byte> parameter) {
+  for (size_t offset = 0; offset + sizeof(void*) <= parameter.size(); offset += sizeof(void*)) {
     void* pointer = nullptr;
-    std::memcpy(&pointer, &parameter[at], sizeof pointer);
-    // Sizes are smaller, and negative numbers and floats larger, than the addresses of a process.
-    const std::uintptr_t word = number(pointer);
-    if (word >> 40 == 0 || word >> 48 != 0) continue;
-    if (const Buffer* buffer = find(word);
+    std::memcpy(&pointer, &parameter[offset], sizeof pointer);
+    // Addresses lie between 2^40 and 2^48. Sizes are smaller, and floats and negatives are larger.
+    const std::uintptr_t address = address_of(pointer);
+    if (address >> 40 == 0 || address >> 48 != 0) continue;
+    if (const Buffer* buffer = find(address);
         buffer != nullptr && buffer->device == current_device()) {
       open(pointer, 1);
-    } else if (msync(static_cast<char*>(pointer) - word % page, page, MS_ASYNC) == 0) {
-      parameter[at + 6] = std::byte{poison};
+    } else if (msync(static_cast<char*>(pointer) - address % page_size, page_size, MS_ASYNC) == 0) {
+      // msync shows that it is mapped. Setting bits 48 to 55 makes the address invalid.
+      parameter[offset + 6] = std::byte{poison};
     }
   }
 }
 
-void Access::check_margins() const {
-  static const auto& clean = *new std::vector<unsigned char>(page, poison);
+void ScopedAccess::check_margins() const {
+  static const auto& all_poison = *new std::vector<unsigned char>(page_size, poison);
   for (const Buffer* buffer : opened_) {
-    require(std::memcmp(buffer->pages, clean.data(), buffer->page_bytes - buffer->bytes) == 0,
+    require(std::memcmp(buffer->pages, all_poison.data(), buffer->page_bytes - buffer->bytes) == 0,
             "a kernel wrote before the start of a buffer");
   }
 }
 
-std::vector<std::span<unsigned char>> Access::buffers() const {
+std::vector<std::span<unsigned char>> ScopedAccess::buffers() const {
   std::vector<std::span<unsigned char>> all;
   all.reserve(opened_.size());
   for (const Buffer* buffer : opened_) all.emplace_back(buffer->data(), buffer->bytes);
