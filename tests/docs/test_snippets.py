@@ -1,7 +1,8 @@
 """Runs the code in README.md and docs/ against the build in build/.
 
 A page's Python blocks are one program. Each C++ block is a whole program if it has a main, and
-otherwise the body of one. Errors carry the page's name and line numbers.
+otherwise the body of one. Errors carry the page's name and line numbers. A C++ block that opens with
+a file's name is left to test_worked_kernel.py.
 """
 
 import re
@@ -15,6 +16,7 @@ ROOT = Path(__file__).resolve().parents[2]
 LIBRARIES = ROOT / "build/lib"
 PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/**/*.md"))]
 FENCED = re.compile(r"^( *)```(\w*)[^\n]*\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
+FILE_NAME = re.compile(r"// ([\w/]+\.(?:h|cpp|cu))\n")
 MAIN = """#include <pullback/pullback.h>
 #include <iostream>
 using namespace pullback;
@@ -53,6 +55,7 @@ def test_python(page, tmp_path):
         pytest.param(f'#line {line} "{name(page)}"\n{code}', id=f"{name(page)}:{line}")
         for page in PAGES
         for line, code in blocks(page, "cpp")
+        if not FILE_NAME.match(code)
     ],
 )
 def test_cpp(source, tmp_path):
