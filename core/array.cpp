@@ -14,6 +14,7 @@ namespace {
 
 std::atomic<int64_t> bytes_in_arrays = 0;
 
+/// The bytes of `value` as an element of `dtype`, for `kernel::Fill`.
 std::uint64_t bits_of(Scalar value, DType dtype) {
   if (dtype == DType::int32 && value.dtype() == DType::int64 &&
       value.integer() != static_cast<int32_t>(value.integer())) {
@@ -39,7 +40,7 @@ Array::Block::~Block() {
   if (borrowed || is_view || data == nullptr) return;
   const int64_t bytes = size * item_size(dtype);
   bytes_in_arrays.fetch_sub(bytes, std::memory_order_relaxed);
-  if (data != in_place) return_buffer(device, data, bytes);
+  if (data != inline_storage) return_buffer(device, data, bytes);
 }
 
 void Array::throw_missing() {
@@ -49,15 +50,16 @@ void Array::throw_missing() {
 Array Array::empty(const Shape& shape, DType dtype, Device device) {
   auto block = std::make_shared<Block>(shape, dtype, device);
   const int64_t bytes = block->size * item_size(dtype);
-  if (!device.is_cpu()) backend_for(device);
-  if (!device.is_cpu() ? bytes > 0 : bytes > int64_t{sizeof block->in_place}) {
+  if (!device.is_cpu()) backend_for(device);  // throws if the device does not exist
+  const int64_t inline_bytes = device.is_cpu() ? int64_t{sizeof block->inline_storage} : 0;
+  if (bytes > inline_bytes) {
     block->data = take_buffer(device, bytes);
     if (block->data == nullptr) {
       throw MemoryError("there is no room for ", describe(shape, dtype, device), ", which takes ",
                         bytes, " bytes. Use smaller sizes, or drop tensors that are not needed.");
     }
   } else if (device.is_cpu()) {
-    block->data = block->in_place;
+    block->data = block->inline_storage;
   }
   bytes_in_arrays.fetch_add(bytes, std::memory_order_relaxed);
   return Array(std::move(block));
@@ -86,8 +88,8 @@ Array Array::borrow(const void* data, const Shape& shape, DType dtype, Device de
   return Foreign::dense(data, shape, Encoding::of(dtype), device).borrow(std::move(owner));
 }
 
-Array Array::over(const void* data, const Shape& shape, DType dtype, Device device,
-                  std::shared_ptr<const void> owner) {
+Array Array::borrow_unchecked(const void* data, const Shape& shape, DType dtype, Device device,
+                              std::shared_ptr<const void> owner) {
   // The owner may itself hold a borrowed array, and so on without limit.
   auto block = make_chained<Block>(shape, dtype, device);
   block->data = const_cast<void*>(data);
@@ -104,7 +106,7 @@ Array Array::reshape(const Shape& shape) const {
   auto block = std::make_shared<Block>(shape, dtype(), device());
   block->data = block_->data;
   block->borrowed = block_->borrowed;
-  // A view holds the first owner, so that views of views make no chain.
+  // A view holds the original owner, so that repeated reshapes do not form a chain.
   block->owner = block_->is_view ? block_->owner : block_;
   block->is_view = true;
   return Array(std::move(block));

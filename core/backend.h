@@ -20,7 +20,7 @@ struct Backend {
   void (*activate)(int device);
   void (*synchronize)(int device);
 
-  /// Null if there is no room.
+  /// Returns null if memory has run out.
   void* (*allocate)(int device, int64_t bytes);
   void (*release)(int device, void* buffer) noexcept;
   /// How many bytes of freed buffers the core may keep for reuse.
@@ -28,7 +28,7 @@ struct Backend {
   /// The host memory may be reused as soon as either copy returns.
   void (*upload)(int device, void* to, const void* from_host, int64_t bytes);
   void (*download)(int device, void* to_host, const void* from, int64_t bytes);
-  /// Makes another library's stream, given as DLPack numbers it, wait for the work queued so far.
+  /// Makes another library's stream wait for the work queued so far. `stream` is as in DLPack.
   void (*hand_over)(int device, std::intptr_t stream);
 
   const KernelTable* kernels;

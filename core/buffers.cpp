@@ -16,10 +16,10 @@ namespace {
 
 thread_local bool caching = true;
 
-/// malloc reuses host buffers under a page without faults, so only a few of each size are kept.
-/// A long tape's worth would take the heap from the rest of the program.
+/// malloc reuses host buffers smaller than a page without page faults, so only a few of each size
+/// are cached. Keeping all those of a long tape would take the heap from the rest of the program.
 constexpr int64_t page_bytes = 4096;
-constexpr std::size_t most_small_buffers = 256;
+constexpr std::size_t max_small_buffers = 256;
 
 /// One device's freed buffers. The newest of a size is reused first, and the oldest of all is
 /// dropped first. A GPU may still be using a freed buffer, but its next user queues behind that.
@@ -32,69 +32,73 @@ class Cache {
   }
 
   void* take(int64_t bytes) {
-    const int64_t size = rounded(bytes);
-    ran_out_ = false;
-    if (const auto shelf = shelves_.find(size); shelf != shelves_.end() && !shelf->second.empty()) {
-      void* buffer = shelf->second.back().buffer;
-      shelf->second.pop_back();
-      held_ -= size;
+    const int64_t size = size_class(bytes);
+    out_of_memory_ = false;
+    if (const auto bin = bins_.find(size); bin != bins_.end() && !bin->second.empty()) {
+      void* buffer = bin->second.back().buffer;
+      bin->second.pop_back();
+      cached_bytes_ -= size;
       return buffer;
     }
     if (void* buffer = backend_.allocate(device_, size)) return buffer;
     shrink_to(0);
     void* buffer = backend_.allocate(device_, size);
-    ran_out_ = buffer == nullptr;
+    out_of_memory_ = buffer == nullptr;
     return buffer;
   }
 
-  void give(void* buffer, int64_t bytes) {
-    const int64_t size = rounded(bytes);
-    if (size > limit_ || !caching || ran_out_) return backend_.release(device_, buffer);
+  void put_back(void* buffer, int64_t bytes) {
+    const int64_t size = size_class(bytes);
+    if (size > limit_ || !caching || out_of_memory_) return backend_.release(device_, buffer);
     try {
-      std::deque<Freed>& shelf = shelves_[size];
-      if (is_host_ && size < page_bytes && shelf.size() >= most_small_buffers) {
+      std::deque<FreeBuffer>& bin = bins_[size];
+      if (is_host_ && size < page_bytes && bin.size() >= max_small_buffers) {
         return backend_.release(device_, buffer);
       }
-      shelf.push_back({buffer, ++clock_});
+      bin.push_back({buffer, ++clock_});
     } catch (const std::bad_alloc&) {
       return backend_.release(device_, buffer);
     }
-    held_ += size;
+    cached_bytes_ += size;
     shrink_to(limit_);
   }
 
+  /// Releases the least recently freed buffers until the cache holds at most `bytes`.
   void shrink_to(int64_t bytes) {
-    while (held_ > bytes) {
-      const auto age = [](const auto& shelf) {
-        return shelf.second.empty() ? INT64_MAX : shelf.second.front().freed_at;
-      };
-      auto& [size, oldest] = *std::min_element(shelves_.begin(), shelves_.end(),
-                                               [&](auto& a, auto& b) { return age(a) < age(b); });
+    const auto oldest_time = [](const auto& bin) {
+      return bin.second.empty() ? INT64_MAX : bin.second.front().freed_at;
+    };
+    const auto is_older = [&](auto& a, auto& b) { return oldest_time(a) < oldest_time(b); };
+    while (cached_bytes_ > bytes) {
+      auto& [size, oldest] = *std::min_element(bins_.begin(), bins_.end(), is_older);
       backend_.release(device_, oldest.front().buffer);
       oldest.pop_front();
-      held_ -= size;
+      cached_bytes_ -= size;
     }
   }
 
  private:
-  /// Eight sizes per doubling, so that shapes which vary a little share buffers. What will not be
-  /// cached keeps its exact size, which lets a sanitizer see its end.
-  int64_t rounded(int64_t bytes) const {
+  /// Rounds up to one of a few sizes per power of two, so that similar shapes share buffers. A
+  /// buffer that will not be cached keeps its exact size, which lets a sanitizer see its end.
+  int64_t size_class(int64_t bytes) const {
     if (bytes > limit_) return bytes;
-    const auto step = std::max<int64_t>(std::bit_floor(static_cast<std::uint64_t>(bytes)) / 8, 64);
+    constexpr int64_t classes_per_doubling = 8, min_step = 64;
+    const int64_t power_of_two = std::bit_floor(static_cast<std::uint64_t>(bytes));
+    const int64_t step = std::max(power_of_two / classes_per_doubling, min_step);
     return (bytes + step - 1) & -step;
   }
 
-  struct Freed {
+  struct FreeBuffer {
     void* buffer;
     int64_t freed_at;
   };
   const Backend& backend_;
   int device_;
   bool is_host_;
-  bool ran_out_ = false;  ///< What is freed in answer to that goes back to the system.
-  int64_t limit_, held_ = 0, clock_ = 0;
-  std::map<int64_t, std::deque<Freed>> shelves_;
+  bool out_of_memory_ = false;  // The last `take` failed, so freed buffers go back to the system.
+  int64_t limit_, cached_bytes_ = 0;                // bytes
+  int64_t clock_ = 0;                               // counts the buffers that have been cached
+  std::map<int64_t, std::deque<FreeBuffer>> bins_;  // by size class, oldest first
 };
 
 std::mutex mutex;
@@ -120,7 +124,7 @@ void* take_buffer(Device device, int64_t bytes) {
 
 void return_buffer(Device device, void* buffer, int64_t bytes) noexcept {
   const std::lock_guard lock(mutex);
-  cache_of(device).give(buffer, bytes);
+  cache_of(device).put_back(buffer, bytes);
 }
 
 Uncached::Uncached() : was_caching_(std::exchange(caching, false)) {}

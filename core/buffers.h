@@ -1,4 +1,5 @@
-// Device memory, through a bounded cache: touching fresh pages costs more than most kernels do.
+// Allocates arrays' memory through a bounded cache of freed buffers, because the page faults of
+// fresh memory cost more than most kernels do.
 #pragma once
 
 #include "pullback/device.h"

@@ -12,7 +12,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// One control group's quota in cores. A group without one says "max" or -1.
+/// One cgroup's CPU quota in cores, rounded up. A group without a quota says "max" or -1.
 std::optional<int> quota_of(const fs::path& group) {
   int64_t quota = 0, period = 0;
   if (std::ifstream version_2(group / "cpu.max"); version_2) {
@@ -39,14 +39,14 @@ int visible_cores() {
 std::optional<int> cpu_quota(const fs::path& root) {
   std::optional<int> tightest;
   std::ifstream groups(root / "proc/self/cgroup");
-  // Each line is "number:controllers:path". Version 2 has one, with no controllers.
-  for (std::string number, controllers, path; std::getline(groups, number, ':') &&
-                                              std::getline(groups, controllers, ':') &&
-                                              std::getline(groups, path);) {
+  // Each line is "number:controllers:path". cgroup v2 has a single line, with no controllers.
+  std::string number, controllers, path;
+  while (std::getline(groups, number, ':') && std::getline(groups, controllers, ':') &&
+         std::getline(groups, path)) {
     const bool has_cpu = ("," + controllers + ",").find(",cpu,") != std::string::npos;
     if (!controllers.empty() && !has_cpu) continue;
     const fs::path mount = root / "sys/fs/cgroup" / (has_cpu ? "cpu" : "");
-    // A container often sees its own group as the top one, and the rest of the path not at all.
+    // Every ancestor is tried, because a container often sees its own group mounted as the root.
     for (fs::path group = fs::path(path).relative_path();; group = group.parent_path()) {
       const std::optional<int> quota = quota_of(mount / group);
       if (quota && (!tightest || quota < tightest)) tightest = quota;

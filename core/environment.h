@@ -16,8 +16,9 @@ inline std::optional<int> environment_number(const char* name, int low, int high
   if (value == nullptr || *value == 0) return std::nullopt;
   const std::string_view digits = value;
   int number = 0;
-  const auto [end, error] = std::from_chars(digits.begin(), digits.end(), number);
-  if (error != std::errc() || end != digits.end() || number < low || number > high) {
+  const char* digits_end = value + digits.size();
+  const auto [end, error] = std::from_chars(value, digits_end, number);
+  if (error != std::errc() || end != digits_end || number < low || number > high) {
     throw ValueError(name, " must be a whole number from ", low, " to ", high, ", but is '", digits,
                      "'.");
   }

@@ -10,9 +10,11 @@ thread_local bool prepared = false;
 }  // namespace
 
 std::string to_text(double number) {
+  constexpr int precision = 6;  // significant digits, as printf's %g gives
   char digits[32];
-  return {digits,
-          std::to_chars(digits, std::end(digits), number, std::chars_format::general, 6).ptr};
+  char* end =
+      std::to_chars(digits, std::end(digits), number, std::chars_format::general, precision).ptr;
+  return {digits, end};
 }
 
 Call::Call(const char* name) : outermost_(current_call == nullptr) {
@@ -21,7 +23,8 @@ Call::Call(const char* name) : outermost_(current_call == nullptr) {
   if (!prepared) prepare_thread();
 }
 
-// Both this library and the C++ runtime get their thread-local storage when it is first touched.
+// Thread-local storage is allocated when it is first touched. This touches the library's own, and
+// through `uncaught_exceptions` that of the C++ runtime. The comparison is always true.
 void Call::prepare_thread() { prepared = std::uncaught_exceptions() >= 0; }
 
 Call::~Call() {

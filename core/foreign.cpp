@@ -12,16 +12,17 @@ namespace pullback {
 namespace {
 
 /// No system maps its first page. A null pointer that a view has moved along often lands there.
-constexpr std::uintptr_t lowest_address = 4096;
+constexpr std::uintptr_t first_page_end = 4096;
 
-/// The bytes that the elements take up, counted from the first element.
-kernel::Range extent(const Foreign& x) {
-  constexpr int64_t widest = int64_t{1} << 58;  // per axis, so that all twelve add up safely
+/// The range of bytes that the elements cover, as offsets from the first element.
+kernel::Range byte_range(const Foreign& x) {
+  constexpr int64_t max_span = int64_t{1}
+                               << 58;  // per axis, so that `max_rank` of them fit an int64
   kernel::Range range{0, x.encoding.bytes};
   for (int axis = 0; axis < x.shape.rank(); ++axis) {
     int64_t span = 0;
-    if (__builtin_mul_overflow(x.byte_strides[axis], x.shape[axis] - 1, &span) || span > widest ||
-        span < -widest) {
+    if (__builtin_mul_overflow(x.byte_strides[axis], x.shape[axis] - 1, &span) || span > max_span ||
+        span < -max_span) {
       throw ValueError("the strides of an array of shape ", x.shape, " reach past any memory.");
     }
     (span < 0 ? range.begin : range.end) += span;
@@ -36,11 +37,11 @@ DType checked_dtype(const Foreign& x) {
                     " bytes. Convert them to a real float or a signed integer.");
   }
   if (x.shape.elements() == 0) return *dtype;
-  if (reinterpret_cast<std::uintptr_t>(x.data) < lowest_address) {
+  if (reinterpret_cast<std::uintptr_t>(x.data) < first_page_end) {
     throw ValueError("an array of shape ", x.shape,
                      " has no memory behind it. Have its owner make a plain copy, and pass that.");
   }
-  extent(x);
+  byte_range(x);  // throws if the strides overflow
   return *dtype;
 }
 
@@ -52,8 +53,10 @@ bool is_dense(const Foreign& x) {
   return true;
 }
 
-/// Whether each element is an aligned word in the encoding of `dtype`.
+/// Whether the elements are aligned and in the encoding of `dtype`, so that they need no
+/// conversion.
 bool has_plain_elements(const Foreign& x, DType dtype) {
+  // Every element is aligned if the address and the strides are, and so if their bitwise OR is.
   auto offsets = reinterpret_cast<std::uintptr_t>(x.data);
   for (int axis = 0; axis < x.shape.rank(); ++axis) {
     if (x.shape[axis] > 1) offsets |= x.byte_strides[axis];
@@ -70,31 +73,33 @@ bool holds_only_0_and_1(const Array& bools) {
   return bits <= 1;
 }
 
-/// Reads host elements of any alignment and byte order.
-template <class Stored, class Held>
-void convert(const Foreign& x, Array& out) {
+/// Fills `out` with elements of type `To`, from host elements of type `From` that may have any
+/// strides, alignment and byte order.
+template <class From, class To>
+void convert_elements(const Foreign& x, Array& out) {
   const kernel::Loop<1> loop = plan_loop<1>(x.shape, {x.byte_strides});
   const int64_t length = loop.shape[loop.rank - 1], stride = loop.strides[0][loop.rank - 1];
   const auto convert_row = [](const std::byte* from, auto step, auto swapped, int64_t count,
-                              Held* __restrict to) {
+                              To* __restrict to) {
     for (int64_t i = 0; i < count; ++i) {
-      std::array<std::byte, sizeof(Stored)> bytes;
+      std::array<std::byte, sizeof(From)> bytes;
       memcpy(&bytes, from + i * step, sizeof bytes);
       if (swapped) std::reverse(bytes.begin(), bytes.end());
       // NOLINTNEXTLINE(bugprone-signed-char-misuse): an int8 is a number here.
-      to[i] = static_cast<Held>(kernel::bits_as<Stored>(bytes));
+      to[i] = static_cast<To>(kernel::bits_as<From>(bytes));
     }
   };
-  parallel_for(loop.size, 0.5, [&](int64_t flat, int64_t end) {
+  parallel_for(loop.size, /*nanoseconds=*/0.5, [&](int64_t flat, int64_t end) {
     while (flat < end) {
       int64_t offset = 0;
       kernel::add_offsets(loop, flat, &offset);
       const auto* from = static_cast<const std::byte*>(x.data) + offset;
-      Held* to = static_cast<Held*>(out.mutable_data()) + flat;
+      To* to = static_cast<To*>(out.mutable_data()) + flat;
       const int64_t count = std::min(end - flat, length - flat % length);
-      if (stride == sizeof(Stored) && !x.encoding.byte_swapped) {  // constants, so it vectorises
-        convert_row(from, std::integral_constant<int64_t, sizeof(Stored)>(), std::false_type(),
-                    count, to);
+      // The usual case passes its stride and byte order as constants, so that the loop vectorises.
+      if (stride == sizeof(From) && !x.encoding.byte_swapped) {
+        convert_row(from, std::integral_constant<int64_t, sizeof(From)>(), std::false_type(), count,
+                    to);
       } else {
         convert_row(from, stride, x.encoding.byte_swapped, count, to);
       }
@@ -103,26 +108,26 @@ void convert(const Foreign& x, Array& out) {
   });
 }
 
-Array converted(const Foreign& x, DType dtype) {
+Array convert_on_host(const Foreign& x, DType dtype) {
   Array out = Array::empty(x.shape, dtype);
   kernel::with_word(x.encoding.bytes, [&]<class Word>(Word) {
-    if (x.encoding.kind == Encoding::boolean) return convert<std::uint8_t, bool>(x, out);
-    if (x.encoding.bytes == item_size(dtype)) return convert<Word, Word>(x, out);
+    if (x.encoding.kind == Encoding::boolean) return convert_elements<std::uint8_t, bool>(x, out);
+    if (x.encoding.bytes == item_size(dtype)) return convert_elements<Word, Word>(x, out);
     using Wider = std::conditional_t<sizeof(Word) < 4, int32_t, int64_t>;
-    if (x.encoding.kind == Encoding::unsigned_integer) return convert<Word, Wider>(x, out);
-    convert<std::make_signed_t<Word>, Wider>(x, out);
+    if (x.encoding.kind == Encoding::unsigned_integer) return convert_elements<Word, Wider>(x, out);
+    convert_elements<std::make_signed_t<Word>, Wider>(x, out);
   });
   return out;
 }
 
-/// GPU memory that needs converting comes to the host first.
-Array converted_from_gpu(Foreign x, DType dtype) {
-  const kernel::Range range = extent(x);
+/// Downloads the bytes that the elements cover, and converts them on the host.
+Array download_and_convert(Foreign x, DType dtype) {
+  const kernel::Range range = byte_range(x);
   Array bytes = Array::empty({range.size()}, DType::boolean);
   backend_for(x.device).download(x.device.index(), bytes.mutable_data(),
                                  static_cast<const std::byte*>(x.data) + range.begin, range.size());
   x.data = static_cast<const std::byte*>(bytes.data()) - range.begin;
-  return converted(x, dtype);
+  return convert_on_host(x, dtype);
 }
 
 }  // namespace
@@ -137,6 +142,7 @@ std::optional<DType> Encoding::dtype() const {
   for (int i = 0; i <= static_cast<int>(DType::float64); ++i) {
     if (of(static_cast<DType>(i)) == Encoding{kind, bytes}) return static_cast<DType>(i);
   }
+  // Other integers widen to a signed type that holds them. None holds a uint64.
   if (kind != signed_integer && kind != unsigned_integer) return std::nullopt;
   if (bytes == 1 || bytes == 2) return DType::int32;
   return bytes == 4 ? std::optional(DType::int64) : std::nullopt;
@@ -155,6 +161,7 @@ Foreign Foreign::strided(const void* data, const Shape& shape, const Shape& stri
   Foreign x{data, shape, strides, encoding, device};
   for (int axis = 0; axis < shape.rank(); ++axis) {
     int64_t& bytes = x.byte_strides[axis];
+    // An overflow is refused later, and only if the axis is long enough for its stride to matter.
     if (__builtin_mul_overflow(strides[axis], encoding.bytes, &bytes)) bytes = INT64_MAX;
   }
   return x;
@@ -164,8 +171,9 @@ Array Foreign::copy_to(Device target) const {
   const DType dtype = checked_dtype(*this);
   if (shape.elements() == 0) return Array::empty(shape, dtype, target);
   if (dtype == DType::boolean || !has_plain_elements(*this, dtype)) {
-    return (device.is_cpu() ? converted(*this, dtype) : converted_from_gpu(*this, dtype))
-        .to(target);
+    const Array host =
+        device.is_cpu() ? convert_on_host(*this, dtype) : download_and_convert(*this, dtype);
+    return host.to(target);
   }
   if (device.is_cpu() && is_dense(*this)) {
     Array out = Array::empty(shape, dtype, target);
@@ -183,8 +191,8 @@ Array Foreign::copy_to(Device target) const {
 Array Foreign::borrow(std::shared_ptr<const void> owner) const {
   const DType dtype = checked_dtype(*this);
   if (shape.elements() > 0 && has_plain_elements(*this, dtype) && is_dense(*this)) {
-    Array shared = Array::over(data, shape, dtype, device, std::move(owner));
-    // Copied while `shared` still keeps the memory alive.
+    Array shared = Array::borrow_unchecked(data, shape, dtype, device, std::move(owner));
+    // Any copy is made here, while `shared` still keeps the memory alive.
     return dtype != DType::boolean || holds_only_0_and_1(shared) ? shared : copy_to(device);
   }
   return copy_to(device);

@@ -1,4 +1,4 @@
-// The one door for memory that the library did not write.
+// Imports memory that the library did not write. Every such import goes through this file.
 //
 // NumPy, DLPack, checkpoints, pickles and `Array`'s own constructors all describe their elements
 // as a `Foreign`. What comes out is what kernels rely on: dense, aligned, in this machine's byte
@@ -25,6 +25,7 @@ struct Encoding {
   bool byte_swapped = false;
 };
 
+/// A description of elements in someone else's memory. It owns nothing.
 struct Foreign {
   /// Row-major elements with no gaps.
   static Foreign dense(const void* data, const Shape& shape, Encoding encoding, Device device = {});
@@ -33,7 +34,7 @@ struct Foreign {
                          Encoding encoding, Device device = {});
 
   Array copy_to(Device target) const;
-  /// Shares the memory, which `owner` keeps alive, if kernels can read it as it lies. Else copies.
+  /// Shares the memory, which `owner` keeps alive, if kernels can read it as it is, or else copies.
   Array borrow(std::shared_ptr<const void> owner) const;
 
   const void* data;
@@ -42,8 +43,8 @@ struct Foreign {
   Device device;
 };
 
-/// The array, or a copy if its owner could still write to it. Positions and masks that a kernel
-/// will trust go through this before they are checked.
+/// The array, or a copy if it is borrowed. Indices and masks go through this before they are
+/// checked, so that their owner cannot change them between the check and the kernel.
 Array unshared(const Array& array);
 
 }  // namespace pullback

@@ -7,8 +7,9 @@
 
 namespace pullback {
 
-/// Makes `fork` wait for `mutex`, so that the child finds it free and what it guards whole. Call it
-/// while the library loads. Whoever holds such a mutex must not wait for another or for Python.
+/// Makes `fork` wait for `mutex`, so that the child finds it unlocked and its data consistent. Call
+/// it while the library loads. A thread that holds such a mutex must not wait for another, or for
+/// Python.
 template <std::mutex& mutex>
 int hold_across_fork() {
   return pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });

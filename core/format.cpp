@@ -20,18 +20,20 @@ std::string format_element(const Array& host, int64_t offset) {
   return result;
 }
 
+/// Formats one subarray from `axis` on. `offset` is its flat index over the axes before `axis`.
 std::string format_axis(const Array& host, int axis, int64_t offset) {
   const Shape& shape = host.shape();
   if (axis == shape.rank()) return format_element(host, offset);
-  constexpr int64_t shown_at_each_end = 3, always_shown = 200;
+  constexpr int64_t shown_at_each_end = 3, max_unabridged_size = 200;
   const int64_t length = shape[axis];
-  const bool cut = host.size() > always_shown && length > 2 * shown_at_each_end;
-  const std::string gap = axis + 1 == shape.rank() ? ", " : ",\n" + std::string(axis + 1, ' ');
+  const bool abridged = host.size() > max_unabridged_size && length > 2 * shown_at_each_end;
+  const std::string separator =
+      axis + 1 == shape.rank() ? ", " : ",\n" + std::string(axis + 1, ' ');
   std::string result = "[";
   for (int64_t i = 0; i < length; ++i) {
-    if (i > 0) result += gap;
-    if (cut && i == shown_at_each_end) {
-      result += "..." + gap;
+    if (i > 0) result += separator;
+    if (abridged && i == shown_at_each_end) {
+      result += "..." + separator;
       i = length - shown_at_each_end;
     }
     result += format_axis(host, axis + 1, offset * length + i);

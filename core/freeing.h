@@ -6,24 +6,24 @@
 
 namespace pullback {
 
-/// Like `std::make_shared`, for objects that can form long chains. One that dies while another of
-/// its type is dying waits in a list, so the stack stays flat. The link is part of the object,
-/// because freeing must work when memory has run out.
+/// Like `std::make_shared`, for objects that can form long chains. An object that is released
+/// inside the destructor of another of its type is put on a list and deleted afterwards, so the
+/// stack stays shallow. The list's link is part of the object, because freeing must not allocate.
 template <class T, class... Arguments>
 std::shared_ptr<T> make_chained(const Arguments&... arguments) {
   struct Linked : T {
     using T::T;
     Linked* next = nullptr;
   };
-  const auto free = [](Linked* object) {
-    thread_local Linked* waiting = nullptr;
-    thread_local bool freeing = false;
-    object->next = std::exchange(waiting, object);
-    if (std::exchange(freeing, true)) return;
-    while (waiting != nullptr) delete std::exchange(waiting, waiting->next);
-    freeing = false;
+  const auto deleter = [](Linked* object) {
+    thread_local Linked* pending = nullptr;
+    thread_local bool is_deleting = false;
+    object->next = std::exchange(pending, object);
+    if (std::exchange(is_deleting, true)) return;
+    while (pending != nullptr) delete std::exchange(pending, pending->next);
+    is_deleting = false;
   };
-  return std::shared_ptr<T>(new Linked(arguments...), free);
+  return std::shared_ptr<T>(new Linked(arguments...), deleter);
 }
 
 }  // namespace pullback

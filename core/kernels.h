@@ -1,8 +1,8 @@
-// The kernel list: all that a back end computes, each as a plain struct of pointers and sizes.
+// The list of kernels: all that a back end computes, each as a plain struct of pointers and sizes.
 //
-// Ops check every argument first. A kernel is launched only if its result and all its operands
-// have elements, and it writes the whole result. Pointers are device memory, aligned to their
-// element and no further. Unless it says otherwise, `dtype` is float32 or float64.
+// Ops check every argument first. A kernel is launched only if its result and all its operands have
+// elements, and it writes the whole result. Arrays are dense and row-major, in device memory, and
+// aligned only to their element. Unless a kernel says otherwise, `dtype` is float32 or float64.
 //
 // Only the tables of kernels include this file. Ops and kernels include their own family's header,
 // so that a change to one family recompiles no other.

@@ -6,8 +6,8 @@
 
 namespace pullback {
 
-/// Calls `task(context, i)` for each i below `count`, on this thread and the pool's. Called from
-/// inside a task, it runs serially. The first exception is passed on.
+/// Calls `task(context, i)` for each i below `count`, on this thread and the pool's. A call from
+/// inside a task runs serially. If tasks throw, the first exception is rethrown here.
 void run_tasks(std::int64_t count, void (*task)(const void* context, std::int64_t i),
                const void* context);
 
@@ -22,17 +22,19 @@ void parallel_for(std::int64_t count, double nanoseconds, const Body& body) {
   const double total = static_cast<double>(count) * nanoseconds;
   if (total < serial_nanoseconds || count == 1) return body(std::int64_t{0}, count);
 
-  constexpr double shortest_task = 10'000, most_tasks = 256;
-  const auto wanted = static_cast<std::int64_t>(std::min(total / shortest_task, most_tasks));
-  const std::int64_t tasks = std::min(count, wanted), share = count / tasks, extra = count % tasks;
+  // Many tasks balance the load among threads, but each one costs time to hand out.
+  constexpr double min_task_nanoseconds = 10'000, max_tasks = 256;
+  const auto wanted = static_cast<std::int64_t>(std::min(total / min_task_nanoseconds, max_tasks));
+  const std::int64_t tasks = std::min(count, wanted);
+  const std::int64_t per_task = count / tasks, remainder = count % tasks;
   const auto task = [&](std::int64_t i) {
-    const std::int64_t begin = i * share + std::min(i, extra);
-    body(begin, begin + share + (i < extra ? 1 : 0));
+    const std::int64_t begin = i * per_task + std::min(i, remainder);
+    body(begin, begin + per_task + (i < remainder ? 1 : 0));
   };
-  run_tasks(
-      tasks,
-      [](const void* context, std::int64_t i) { (*static_cast<decltype(&task)>(context))(i); },
-      &task);
+  const auto call_task = [](const void* context, std::int64_t i) {
+    (*static_cast<decltype(&task)>(context))(i);
+  };
+  run_tasks(tasks, call_task, &task);
 }
 
 /// The same, with one call of `body(i)` per item.

@@ -1,5 +1,6 @@
 #include "pullback/shape.h"
 
+#include "core/kernels/views.h"
 #include "pullback/error.h"
 
 namespace pullback {
@@ -16,14 +17,14 @@ void Shape::push_back(int64_t length) {
 }
 
 int64_t Shape::elements() const {
-  // Lengths of 0 stay out of the test, so that every partial product, and its bytes, is safe too.
-  constexpr int64_t most = int64_t{1} << 56;
+  // A length of 0 counts as 1 in the test, so that the strides of an empty array cannot overflow.
   int64_t product = 1;
   bool empty = false;
   for (const int64_t length : *this) {
     if (length < 0) throw ValueError("lengths must not be negative, but the shape is ", *this, ".");
     empty = empty || length == 0;
-    if (__builtin_mul_overflow(product, std::max<int64_t>(length, 1), &product) || product > most) {
+    if (__builtin_mul_overflow(product, std::max<int64_t>(length, 1), &product) ||
+        product > kernel::max_elements) {
       throw MemoryError("a tensor of shape ", *this, " is too large: the limit is 2^56 elements.");
     }
   }

@@ -5,17 +5,23 @@
 
 namespace pullback::kernel {
 
-/// One axis of a correlation: position i is pixel `origin + i * stride` of the first image, and
-/// shift q moves the second by `first_shift + q * shift_step`. Both steps are positive.
+/// One axis of a correlation. Position i is pixel `origin + i * stride` of the first image, and
+/// shift q moves the second image by `first_shift + q * shift_step`. Both steps are positive.
 struct Shifts {
-  int64_t size, positions, origin, stride;
-  int64_t count, first_shift, shift_step;
+  int64_t size;  // the images' length along this axis
+  int64_t positions, origin, stride;
+  int64_t count, first_shift, shift_step;  // `count` is the number of shifts
 };
 
-/// `scale` times the sum of a[n, c, y, x] * b[n, c, y + shift u, x + shift v] * volume[n, u, v, i,
-/// j] where (y, x) is position (i, j), with zeros outside the images. With `channels_last` the
-/// arrays are [n, y, x, c] and [n, i, j, u, v]. The volume that is given or written holds the sums
-/// of that one over windows of positions, which are single positions if neither has several taps.
+/// A product (see `ProductArrays`) of two images a and b, [batch, channels, y.size, x.size], with
+/// zeros outside them. At position (i, j), which is the pixel (r, s):
+///
+///   cost[n, u, v, i, j] = scale * the sum over c of
+///                         a[n, c, r, s] * b[n, c, r + shift u, s + shift v]
+///
+/// The output, [batch, y.count, x.count, window_y.out, window_x.out], is the sum of `cost` over
+/// each window of positions. Without `has_windows` it is `cost` itself. With `channels_last`, the
+/// images are [n, r, s, c] and the output is [n, i, j, u, v].
 struct Correlate {
   ProductArrays arrays;
   int64_t batch, channels;

@@ -1,4 +1,5 @@
-// Elementwise kernels, and the formula, dtypes and result type of each of their ops.
+// Elementwise kernels. Each op is named in a list below and has its formula in `namespace op`,
+// which all back ends share.
 #pragma once
 
 #include "core/elements.h"
@@ -19,6 +20,7 @@ enum class UnaryOp { PULLBACK_UNARY_OPS(PULLBACK_ENUMERATOR) };
 enum class BinaryOp { PULLBACK_BINARY_OPS(PULLBACK_ENUMERATOR) };
 #undef PULLBACK_ENUMERATOR
 
+/// out[i] = op(in[i]) for i below `size`. `dtype` is that of `in`, and is any that the op takes.
 struct Unary {
   UnaryOp op;
   DType dtype;
@@ -27,7 +29,8 @@ struct Unary {
   void* out;
 };
 
-/// `out` is dense. On the loop's last axis each operand has stride 0 or 1.
+/// out = op(a, b), where `out` is dense and the loop holds the strides of a, then of b. On its last
+/// axis each stride is 0 or 1. `dtype` is that of both operands, and is any that the op takes.
 struct Binary {
   BinaryOp op;
   DType dtype;
@@ -36,7 +39,7 @@ struct Binary {
   void* out;
 };
 
-/// Integers wrap around on overflow, which C++ promises only for unsigned ones.
+/// An integer as unsigned, for which C++ defines overflow to wrap around. A float is unchanged.
 template <class T>
 PULLBACK_INLINE auto wrapping(T x) {
   if constexpr (std::is_integral_v<T>) {
@@ -46,6 +49,7 @@ PULLBACK_INLINE auto wrapping(T x) {
   }
 }
 
+/// base^exponent. Integers use repeated squaring, and their exponent is not negative.
 template <class T>
 PULLBACK_INLINE T power(T base, T exponent) {
   if constexpr (is_real<T>) {
@@ -57,7 +61,8 @@ PULLBACK_INLINE T power(T base, T exponent) {
   }
 }
 
-/// One function object per UnaryOp and BinaryOp. `takes<T>` tells which element types it has.
+/// One function object for each UnaryOp and BinaryOp, whose `takes<T>` tells whether it is defined
+/// for elements of type T. Each line is: name, `takes<T>`, result type, parameters, formula.
 namespace op {
 #define PULLBACK_OP(name, condition, Result, parameters, expression) \
   struct name {                                                      \
@@ -102,6 +107,7 @@ PULLBACK_OP(bitwise_or, !is_real<T>, T, (T a, T b), (a | b));
 #undef PULLBACK_OP
 }  // namespace op
 
+/// Calls `body(Op{}, T{})`, where T is the C++ type of `dtype`. Throws if Op does not take T.
 template <class Op, class Body>
 void with_types_of(DType dtype, Body&& body) {
   with_arithmetic(dtype, [&]<class T>(T zero) {
@@ -113,7 +119,7 @@ void with_types_of(DType dtype, Body&& body) {
   });
 }
 
-/// Calls `body(function object, element)`.
+/// Turns a run-time op and dtype into types: calls `body(op::name{}, T{})`.
 #define PULLBACK_CASE(name) \
   case decltype(which)::name: return with_types_of<op::name>(dtype, body);
 template <class Body>
@@ -125,6 +131,12 @@ void with_op(BinaryOp which, DType dtype, Body&& body) {
   switch (which) { PULLBACK_BINARY_OPS(PULLBACK_CASE) }
 }
 #undef PULLBACK_CASE
+
+/// Throws a TypeError unless the UnaryOp or BinaryOp is defined for `dtype`.
+template <class OpEnum>
+void check_dtype(OpEnum which, DType dtype) {
+  with_op(which, dtype, [](auto, auto) {});
+}
 
 #define PULLBACK_ELEMENTWISE_KERNELS(X) X(Unary) X(Binary)
 

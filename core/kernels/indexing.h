@@ -5,8 +5,9 @@
 
 namespace pullback::kernel {
 
-/// int32 or int64 positions along an axis, seen as [outer, count, inner] through strides that may
-/// be 0. All are in [-length, length); a negative one counts from the end.
+/// int32 or int64 indices along an axis, as [outer, count, inner]. Index (o, j, i) is `data[o *
+/// outer_stride + j * stride + i * inner_stride]`, where a stride may be 0. Every index is in
+/// [-length, length), and a negative one counts from the end of the axis.
 struct Positions {
   DType dtype;
   int64_t count;
@@ -14,7 +15,8 @@ struct Positions {
   const void* data;
 };
 
-/// out[o, j, i] = in[o, positions[o, j, i], i], where `axis` describes `in`. Any dtype.
+/// out[o, j, i] = in[o, positions[o, j, i], i], where `axis` describes `in` and `out` is [outer,
+/// count, inner]. Elements are of any dtype, and have `item_size` bytes.
 struct Gather {
   int64_t item_size;
   AxisView axis;
@@ -23,8 +25,9 @@ struct Gather {
   void* out;
 };
 
-/// Gather's transpose: from zeros, out[o, positions[o, j, i], i] += in[o, j, i]. `axis`
-/// describes `out`. No element gets more than `most_terms` terms, and a long sum does not drift.
+/// Gather's transpose: starting from zeros, out[o, positions[o, j, i], i] += in[o, j, i], where
+/// `axis` describes `out`. No element receives more than `most_terms` terms. A back end uses that
+/// bound to choose an accumulator whose rounding error stays small in a long sum.
 struct ScatterAdd {
   DType dtype;
   AxisView axis;
@@ -34,8 +37,8 @@ struct ScatterAdd {
   void* out;
 };
 
-/// Waits, and stores in host memory the offset of the first int32 or int64 element that is not in
-/// [low, high], or -1.
+/// Finds the first of `size` int32 or int64 elements that is not in [low, high]. It waits for the
+/// device, and stores that element's offset, or -1 if there is none, in host memory.
 struct FindOutside {
   DType dtype;
   int64_t size, low, high;
@@ -43,7 +46,7 @@ struct FindOutside {
   int64_t* host_offset;
 };
 
-/// The offsets of the true elements, rising. `out` has room for exactly those.
+/// The offsets of the true ones among `size` bools, in ascending order. `out` fits them exactly.
 struct Nonzero {
   int64_t size;
   const bool* in;

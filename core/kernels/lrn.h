@@ -5,15 +5,15 @@
 
 namespace pullback::kernel {
 
-/// S[j] = bias + alpha * the sum of x[i]^2 for j - below <= i <= j + above, along the axis.
-/// `below` and `above` are less than the axis's length.
+/// Along the axis, S[j] = bias + alpha * the sum of x[i]^2 for j - below <= i <= j + above. The sum
+/// stops at the ends of the axis, and `below` and `above` are less than its length.
 struct LrnWindow {
   AxisView axis;
   int64_t below, above;
   double bias, alpha, beta;
 };
 
-/// out = x * S^-beta.
+/// out = x * S^-beta. Both are [outer, length, inner], as `window.axis` says.
 struct Lrn {
   DType dtype;
   LrnWindow window;
@@ -21,8 +21,11 @@ struct Lrn {
   void* out;
 };
 
-/// out[i] = g[i] S[i]^-beta - 2 alpha beta x[i] * the sum of g[j] y[j] / S[j] over the j whose
-/// window holds i. A null `y` stands for x * S^-beta.
+/// The gradient of `Lrn` for the cotangent g. y is Lrn's result, or null to have it recomputed.
+///
+///   out[i] = g[i] S[i]^-beta - 2 alpha beta x[i] * the sum of g[j] y[j] / S[j]
+///
+/// The sum is over each j whose window holds i.
 struct LrnGrad {
   DType dtype;
   LrnWindow window;

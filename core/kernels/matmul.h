@@ -5,13 +5,12 @@
 
 namespace pullback::kernel {
 
-/// out[i] = op(a[i]) op(b[i]), [batch, m, n], where op(a) is [m, k] and op(b) is [k, n]. An
-/// operand that the whole batch shares has a batch stride of 0.
+/// out[i] = A[i] B[i], where A[i] is [m, k], B[i] is [k, n] and `out` is [batch, m, n].
 struct Matmul {
   DType dtype;
   int64_t batch, m, n, k;
-  bool transpose_a, transpose_b;
-  int64_t a_stride, b_stride;
+  bool transpose_a, transpose_b;  // whether A[i] is stored as [k, m], and B[i] as [n, k]
+  int64_t a_stride, b_stride;     // elements between matrices, or 0 if the batch shares one
   const void *a, *b;
   void* out;
 };

@@ -5,14 +5,14 @@
 
 namespace pullback::kernel {
 
-/// Every element becomes the low `item_size` bytes of `bits`.
+/// Sets each of `size` elements to the low `item_size` bytes of `bits`.
 struct Fill {
   int64_t item_size, size;
   std::uint64_t bits;
   void* out;
 };
 
-/// `convert` of core/elements.h, between any two different dtypes.
+/// out[i] = convert(in[i]), as core/elements.h defines it, between any two different dtypes.
 struct Cast {
   DType from, to;
   int64_t size;
@@ -20,8 +20,9 @@ struct Cast {
   void* out;
 };
 
-/// The loop's strides are those of `in` (of any sign, or 0), then those of `out`. Alone among the
-/// kernels, it leaves the elements of `out` that it does not reach as they are.
+/// A strided copy. The loop holds the strides of `in`, which may be negative or 0, and then those
+/// of `out`. Unlike every other kernel, it may write only a part of `out`, and leaves the rest
+/// alone.
 struct Copy {
   int64_t item_size;
   Loop<2> loop;
@@ -29,7 +30,7 @@ struct Copy {
   void* out;
 };
 
-/// out = condition ? a : b, densely. The loop's strides are in that order.
+/// out = condition ? a : b, where `out` is dense. The loop holds the strides of condition, a and b.
 struct Select {
   int64_t item_size;
   Loop<3> loop;

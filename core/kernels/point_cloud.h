@@ -5,14 +5,15 @@
 
 namespace pullback::kernel {
 
-/// Point ids in [0, points), as [batch, count, points].
+/// `count` neighbours for each point: `ids` is [batch, count, points], and each is in [0, points).
 struct Neighbors {
   int64_t batch, count, points;
   const int32_t* ids;
 };
 
-/// Over features [batch, channels, points]: each point's first largest neighbour, where NaN wins,
-/// and that neighbour's id.
+/// out[b, c, n] is the maximum of features[b, c, j] over the neighbours j of point n, and `winner`
+/// is that j. All three are [batch, channels, points]. A NaN counts as the maximum, and a tie goes
+/// to the neighbour that is listed first.
 struct NeighborMax {
   DType dtype;
   Neighbors neighbors;
@@ -22,10 +23,16 @@ struct NeighborMax {
   int32_t* winner;
 };
 
-/// The sum of features[b, j, d] * offset[p] * moments[b, n, p, d] over the neighbours j of each
-/// point n. The arrays are features [batch, points, channels], position [batch, dims, points] and
-/// moments [batch, points, dims + 1, channels]. offset[p] is position[b, p, j] less that of n's
-/// first neighbour, and offset[dims] is `constant`.
+/// A product (see `ProductArrays`) of these arrays:
+///
+///   first   features [batch, points, channels]
+///   second  position [batch, dims, points]
+///   output  moments  [batch, points, dims + 1, channels]
+///
+///   moments[b, n, p, c] = the sum over the neighbours j of n of features[b, j, c] * offset[p]
+///
+/// offset[p] is position[b, p, j] minus that of n's first neighbour, and offset[dims] is
+/// `constant`.
 struct FlexMoments {
   ProductArrays arrays;
   Neighbors neighbors;
@@ -33,9 +40,10 @@ struct FlexMoments {
   double constant;
 };
 
-/// From finite position [batch, dims, points], the k nearest of each point and their distances, as
-/// [batch, k, points]: itself, then the rest by (squared distance, id). Squares of differences are
-/// added in float64, axis by axis and without fused multiply-add, so all back ends agree on ties.
+/// Each point's k nearest neighbours, from finite position [batch, dims, points]. `ids` and
+/// `distances` are [batch, k, points]: the point itself, then the rest by (squared distance, id).
+/// Squares are added in float64, axis by axis and without fused multiply-add, so that all back ends
+/// agree on ties.
 struct Knn {
   DType dtype;
   int64_t batch, dims, points, k;

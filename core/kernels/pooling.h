@@ -5,9 +5,9 @@
 
 namespace pullback::kernel {
 
-/// `scale` times each window's sum, from [outer, y.in, x.in, inner] to [outer, y.out, x.out,
-/// inner], or the transpose of that map. Each sum is taken afresh, so an inf stays in its own
-/// windows.
+/// `scale` times each window's sum, with zeros for padding. `in` is [outer, y.in, x.in, inner] and
+/// `out` is [outer, y.out, x.out, inner]. With `transposed` it is the transpose of that linear map,
+/// so the shapes swap. It keeps no running sum, so an inf affects only the windows that hold it.
 struct BoxSum {
   DType dtype;
   int64_t outer, inner;
@@ -18,8 +18,9 @@ struct BoxSum {
   void* out;
 };
 
-/// Each window's first largest tap inside the plane, where NaN wins, and its offset in the plane.
-/// Every window has a tap inside.
+/// Max pooling from [planes, y.in, x.in] to [planes, y.out, x.out]. `winner` has the shape of
+/// `out`, and gets each maximum's offset in its plane. A NaN counts as the maximum, and a tie goes
+/// to the first tap. Taps in the padding are ignored, and every window has one that is not.
 struct WindowMax {
   DType dtype;
   int64_t planes;

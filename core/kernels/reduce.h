@@ -5,19 +5,21 @@
 
 namespace pullback::kernel {
 
-/// [outer, length, inner] to [outer, inner]. Floats are added in float64 and rounded once; bool,
-/// int32 and int64 give int64.
+/// out[o, i] = the sum over j of in[o, j, i], where `axis` describes `in`. Floats are added in
+/// float64 and rounded once. `dtype` may also be bool, int32 or int64, and `out` is then int64.
 struct Sum {
   DType dtype;
   AxisView axis;
   const void* in;
   void* out;
-  /// These are for floats. They apply before the rounding, where a float32 cannot yet overflow.
+  /// For floats only, the result is sum / divisor, or sqrt(the sum of squares) / divisor. Both
+  /// apply in float64, before the rounding, so a float32 overflows only if the final result does.
   double divisor = 1;
   bool root_of_squares = false;
 };
 
-/// The position of the first largest or smallest element, where NaN wins. Any dtype but a half.
+/// out[o, i] = the argmax over j of in[o, j, i], or the argmin unless `largest`. A NaN counts as
+/// the extremum, and a tie goes to the lowest j. `dtype` is that of `in`, and is any but a half.
 struct ArgExtreme {
   DType dtype;
   AxisView axis;

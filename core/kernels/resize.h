@@ -5,9 +5,9 @@
 
 namespace pullback::kernel {
 
-/// A linear map along one axis, as a sparse matrix by rows: output j is the sum of
-/// `weights[e] * input[sources[e]]` for e from `starts[j]` up to `starts[j + 1]`. A row's sources
-/// rise, and none of its weights is 0.
+/// A linear map from `in` pixels to `out`, as a matrix in compressed sparse row form. Output j is
+/// the sum of `weights[e] * input[sources[e]]` for e in [starts[j], starts[j + 1]). Within a row
+/// the sources ascend, and no weight is 0. The weights have the kernel's dtype.
 struct AxisMap {
   bool is_identity() const { return starts == nullptr; }
 
@@ -17,7 +17,8 @@ struct AxisMap {
   const void* weights = nullptr;
 };
 
-/// From [planes, y.in, x.in] to [planes, y.out, x.out]. At most one of the maps is the identity.
+/// Applies `y` to the columns and `x` to the rows of each plane, from [planes, y.in, x.in] to
+/// [planes, y.out, x.out]. At most one of the two maps is the identity.
 struct Resize {
   DType dtype;
   int64_t planes;

@@ -1,4 +1,4 @@
-// The ways in which several families of kernels see their arrays.
+// Descriptions of arrays that several families of kernels share.
 #pragma once
 
 #include "pullback/dtype.h"
@@ -6,7 +6,11 @@
 
 namespace pullback::kernel {
 
-/// Nested loops of rank 1 or more over `size` elements, with a stride in elements per operand.
+/// The most elements that an array may have. Its size in bytes is then far from overflowing.
+inline constexpr int64_t max_elements = int64_t{1} << 56;
+
+/// `rank` nested loops, at least one, of `size` iterations in all. At index (i, j, ...), operand n
+/// is read at element offset `i * strides[n][0] + j * strides[n][1] + ...`. See core/loop.h.
 template <int Operands>
 struct Loop {
   int rank;
@@ -38,8 +42,9 @@ struct ProductArrays {
   void* result;                         // has the shape of the missing one
 };
 
-/// A sliding window on one axis: tap t of output i is input `i * stride - padding + t * dilation`,
-/// for t below `taps`. Taps may fall outside [0, in).
+/// A sliding window on one axis, from `in` inputs to `out` outputs. `taps` is the kernel size, and
+/// tap t of output i reads input `i * stride - padding + t * dilation`, which may be outside [0,
+/// in).
 struct Window {
   int64_t in, out, taps, stride, padding, dilation;
 };

@@ -20,7 +20,7 @@ class Array {
   /// No array. Every member but `operator bool` throws.
   Array() = default;
 
-  /// Elements that are yet to be written, through `mutable_data`.
+  /// An array whose elements are uninitialised. The caller writes them through `mutable_data`.
   static Array empty(const Shape& shape, DType dtype, Device device = {});
   static Array full(const Shape& shape, Scalar value, DType dtype, Device device = {});
   /// A copy of dense elements in host memory.
@@ -53,6 +53,7 @@ class Array {
  private:
   friend Foreign;
 
+  /// What all copies of a handle share. It frees `data` unless that is borrowed or a view.
   struct Block {
     Block(const Shape& shape, DType dtype, Device device);
     Block(const Block&) = delete;
@@ -64,15 +65,15 @@ class Array {
     DType dtype;
     Device device;
     void* data = nullptr;
-    bool borrowed = false, is_view = false;
-    std::shared_ptr<const void> owner;
-    alignas(8) std::byte in_place[16];  // spares a scalar its own allocation
+    bool borrowed = false, is_view = false;   // a view comes from `reshape`
+    std::shared_ptr<const void> owner;        // keeps borrowed or viewed memory alive
+    alignas(8) std::byte inline_storage[16];  // spares a tiny host array its own allocation
   };
 
   explicit Array(std::shared_ptr<const Block> block) : block_(std::move(block)) {}
-  /// `borrow`, once the memory is known to be fit for kernels.
-  static Array over(const void* data, const Shape& shape, DType dtype, Device device,
-                    std::shared_ptr<const void> owner);
+  /// `borrow` without checks, for memory that kernels are known to be able to read.
+  static Array borrow_unchecked(const void* data, const Shape& shape, DType dtype, Device device,
+                                std::shared_ptr<const void> owner);
 
   const Block& block() const {
     if (!block_) throw_missing();

@@ -42,7 +42,8 @@ inline constexpr DType dtype_of = std::same_as<T, bool>      ? DType::boolean
                                   : std::same_as<T, float>   ? DType::float32
                                                              : DType::float64;
 
-/// A plain number. It has a kind (bool, integer or float) but no width: it takes its partner's.
+/// A plain number. It is a bool, an integer or a float, but takes its width from the tensor that it
+/// is combined with.
 class Scalar {
  public:
   template <std::integral T>
@@ -56,7 +57,7 @@ class Scalar {
   double real() const { return real_; }
   /// The exact value of a bool or an integer.
   int64_t integer() const { return integer_; }
-  /// The dtype that it has without a partner: bool, int64 or float32.
+  /// The dtype that it has on its own: bool, int64 or float32.
   DType dtype() const { return dtype_; }
 
  private:

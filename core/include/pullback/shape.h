@@ -14,7 +14,8 @@ using std::int64_t;
 /// The most axes that a tensor can have.
 inline constexpr int max_rank = 12;
 
-/// Up to `max_rank` integers, held in place. Negative positions count from the end.
+/// Up to `max_rank` integers, stored without allocation. A negative index counts from the end. It
+/// also serves for strides and for lists of axes.
 class Shape {
  public:
   Shape() = default;
@@ -31,12 +32,12 @@ class Shape {
 
   /// The product of the lengths. Throws if one is negative or the product overflows.
   int64_t elements() const;
-  /// Axes `first` up to, but without, `last`.
+  /// The axes in [first, last).
   Shape part(int first, int last) const { return Shape({begin() + first, begin() + last}); }
   /// A copy in which `axis` has `length`.
   Shape with(int axis, int64_t length) const;
 
-  /// One shape's axes, then the other's.
+  /// Concatenation: the first shape's axes, then the second's.
   friend Shape operator+(Shape first, const Shape& second) {
     for (const int64_t length : second) first.push_back(length);
     return first;
