@@ -1,5 +1,7 @@
 // Elementwise ops of two or three operands, which broadcast.
-#include "core/elements.h"
+//
+// To add one, give its formula in core/kernels/elementwise.h, declare it in pullback/elementwise.h,
+// and copy `divide` below. In a gradient, g is the cotangent of the result.
 #include "core/kernels/elementwise.h"
 #include "core/kernels/movement.h"
 #include "core/loop.h"
@@ -12,30 +14,41 @@ namespace {
 
 using kernel::BinaryOp;
 
-/// A number takes its partner's dtype, unless it is of a higher kind.
+/// The dtype of an op's result. A plain number takes the dtype of the tensor beside it, unless the
+/// number is of a higher kind, in the order bool, integer, float.
 DType result_type(const Operand& a, const Operand& b) {
   if (!a.number() && !b.number()) return promote(a.tensor().dtype(), b.tensor().dtype());
-  if (!b.number()) return result_type(b, a);
-  const DType number = b.number()->dtype();
-  if (a.number()) return promote(a.number()->dtype(), number);
-  const DType partner = a.tensor().dtype();
-  const bool yields = is_float(partner) || (is_integer(partner) && !is_float(number));
-  return yields ? partner : promote(partner, number);
+  if (a.number() && b.number()) return promote(a.number()->dtype(), b.number()->dtype());
+  if (a.number()) return result_type(b, a);
+  const DType tensor = a.tensor().dtype(), number = b.number()->dtype();
+  const bool tensor_decides = is_float(tensor) || (is_integer(tensor) && !is_float(number));
+  return tensor_decides ? tensor : promote(tensor, number);
 }
 
+/// The device of those operands that are tensors, or the CPU for two numbers.
 Device device_of(const Operand& a, const Operand& b) {
   if (a.number() && b.number()) return {};
-  if (a.number() || b.number()) return (a.number() ? b : a).tensor().device();
+  if (a.number()) return b.tensor().device();
   const Device device = a.tensor().device();
-  return device == b.tensor().device() ? device : common_device({a.tensor(), b.tensor()});
+  if (b.number() || device == b.tensor().device()) return device;
+  return common_device({a.tensor(), b.tensor()});  // throws
 }
 
 Tensor as_tensor(const Operand& x, DType dtype, Device device) {
-  return x.number() ? Tensor(Array::full({}, *x.number(), dtype, device))
-                    : astype(x.tensor(), dtype);
+  if (x.number()) return Tensor(Array::full({}, *x.number(), dtype, device));
+  return astype(x.tensor(), dtype);
 }
 
-/// Two operands as tensors of the dtype that the kernel computes in.
+/// The loop that reads a and b broadcast to `shape`. Equal shapes and scalars need no strides.
+kernel::Loop<2> broadcast_loop(const Shape& shape, const Tensor& a, const Tensor& b) {
+  const int64_t size = shape.elements();
+  const auto is_flat = [&](const Tensor& x) { return x.size() == size || x.size() == 1; };
+  if (is_flat(a) && is_flat(b)) return flat_loop(size, a.size(), b.size());
+  return plan_loop<2>(shape, {broadcast_strides(a.shape(), shape.rank()),
+                              broadcast_strides(b.shape(), shape.rank())});
+}
+
+/// An op's two operands, as tensors on one device and of the dtype that the kernel computes in.
 struct Operands {
   Operands(const Operand& left, const Operand& right, DType result)
       : precision(result),
@@ -44,40 +57,31 @@ struct Operands {
   Operands(const Operand& left, const Operand& right)
       : Operands(left, right, result_type(left, right)) {}
 
-  Array apply(BinaryOp op, DType result) const {
-    kernel::with_op(op, a.dtype(), [](auto, auto) {});  // throws if the op lacks this dtype
+  bool are_bools() const { return a.dtype() == DType::boolean; }
+
+  /// Runs the kernel of `op`, whose result has the operands' dtype unless another is given.
+  Array launch(BinaryOp op) const { return launch(op, a.dtype()); }
+  Array launch(BinaryOp op, DType result) const {
+    kernel::check_dtype(op, a.dtype());
     const Shape shape = broadcast_shapes(a.shape(), b.shape());
     return compute(shape, result, {&a.array()}, [&](void* out) {
-      const int64_t size = shape.elements();
-      const auto is_flat = [&](const Tensor& x) { return x.size() == size || x.size() == 1; };
-      return kernel::Binary{op,
-                            a.dtype(),
-                            is_flat(a) && is_flat(b)
-                                ? flat_loop(size, a.size(), b.size())
-                                : plan_loop<2>(shape, {broadcast_strides(a.shape(), shape.rank()),
-                                                       broadcast_strides(b.shape(), shape.rank())}),
-                            a.array().data(),
-                            b.array().data(),
-                            out};
+      return kernel::Binary{
+          op, a.dtype(), broadcast_loop(shape, a, b), a.array().data(), b.array().data(), out};
     });
   }
 
-  /// `by_a(g)` and `by_b(g)` are the gradients before broadcasting is undone.
-  template <class ByA, class ByB>
-  Tensor step(const char* name, BinaryOp op, ByA by_a, ByB by_b) const {
-    return step(name, apply(op, a.dtype()), std::move(by_a), std::move(by_b));
-  }
-
-  template <class ByA, class ByB>
-  Tensor step(const char* name, Array out, ByA by_a, ByB by_b) const {
-    Tensor y = record(name, std::move(out), {a, b},
-                      [by_a = std::move(by_a), by_b = std::move(by_b), a_shape = a.shape(),
-                       b_shape = b.shape()](const Tensor& g, Needed needed) {
-                        Gradients out(2);
-                        if (needed[0]) out[0] = sum_to(by_a(g), a_shape);
-                        if (needed[1]) out[1] = sum_to(by_b(g), b_shape);
-                        return out;
-                      });
+  /// Records `out` and rounds it to the result's dtype. `grad_a(g)` and `grad_b(g)` give gradients
+  /// in the shape of `out`, which are summed here over the axes that were broadcast.
+  template <class GradA, class GradB>
+  Tensor record(const char* name, Array out, GradA grad_a, GradB grad_b) const {
+    auto rule = [grad_a = std::move(grad_a), grad_b = std::move(grad_b), a_shape = a.shape(),
+                 b_shape = b.shape()](const Tensor& g, Needed needed) {
+      Gradients gradients(2);
+      if (needed[0]) gradients[0] = sum_to(grad_a(g), a_shape);
+      if (needed[1]) gradients[1] = sum_to(grad_b(g), b_shape);
+      return gradients;
+    };
+    Tensor y = pullback::record(name, std::move(out), {a, b}, std::move(rule));
     return y.dtype() == precision.result ? y : precision.out(y);
   }
 
@@ -85,106 +89,131 @@ struct Operands {
   Tensor a, b;
 };
 
-constexpr auto same = [](const Tensor& g) { return g; };
+constexpr auto identity = [](const Tensor& g) { return g; };
 
-Tensor extreme(const char* name, BinaryOp op, const Operand& left, const Operand& right) {
+/// `maximum` or `minimum`. The gradient goes to a wherever a is the result or is NaN.
+Tensor extremum_op(const char* name, BinaryOp op, const Operand& a, const Operand& b) {
   const Call call(name);
-  const Operands x(left, right);
-  const Array out = x.apply(op, x.a.dtype());
-  const auto first_won = [a = x.a.detach(), y = Tensor(out)] { return (a == y) | (a != a); };
-  return x.step(
-      name, out, [first_won](const Tensor& g) { return where(first_won(), g, 0); },
-      [first_won](const Tensor& g) { return where(first_won(), 0, g); });
+  const Operands in(a, b);
+
+  const Array out = in.launch(op);
+
+  const auto a_won = [a = in.a.detach(), y = Tensor(out)] { return (a == y) | (a != a); };
+  auto grad_a = [a_won](const Tensor& g) { return where(a_won(), g, 0); };
+  auto grad_b = [a_won](const Tensor& g) { return where(a_won(), 0, g); };
+  return in.record(name, out, std::move(grad_a), std::move(grad_b));
 }
 
-/// Here a number is rounded to its partner's dtype first, so that `half(0.1) == 0.1`.
-Tensor compare(const char* name, BinaryOp op, const Operand& a, const Operand& b) {
+bool overflows_int32(const Operand& x) {
+  return x.number() && x.number()->integer() != static_cast<int32_t>(x.number()->integer());
+}
+
+/// A comparison. A number is first rounded to the tensor's dtype, so that `half(0.1) == 0.1`.
+Tensor comparison_op(const char* name, BinaryOp op, const Operand& a, const Operand& b) {
   const Call call(name);
   DType dtype = result_type(a, b);
-  for (const Operand* x : {&a, &b}) {
-    const int64_t whole = x->number() ? x->number()->integer() : 0;
-    if (dtype == DType::int32 && whole != static_cast<int32_t>(whole)) dtype = DType::int64;
-  }
+  if (dtype == DType::int32 && (overflows_int32(a) || overflows_int32(b))) dtype = DType::int64;
   const auto rounded = [&](const Operand& x) {
     return x.number() ? as_tensor(x, dtype, device_of(a, b)) : x.tensor().detach();
   };
-  const Operands x(rounded(a), rounded(b), dtype);
-  return constant(name, x.apply(op, DType::boolean), {x.a, x.b});
+  const Operands in(rounded(a), rounded(b), dtype);
+  return constant(name, in.launch(op, DType::boolean), {in.a, in.b});
 }
 
-Tensor bitwise(const char* name, BinaryOp op, const Operand& a, const Operand& b) {
+Tensor bitwise_op(const char* name, BinaryOp op, const Operand& a, const Operand& b) {
   const Call call(name);
   const DType dtype = result_type(a, b);
   if (is_float(dtype)) throw TypeError("needs bools or integers, but was given ", dtype, ".");
-  const Operands x(a, b);
-  return constant(name, x.apply(op, dtype), {x.a, x.b});
+  const Operands in(a, b);
+  return constant(name, in.launch(op), {in.a, in.b});
 }
 
 }  // namespace
 
 Tensor add(const Operand& a, const Operand& b) {
   const Call call("add");
-  const Operands x(a, b);
-  return x.step("add", x.a.dtype() == DType::boolean ? BinaryOp::bitwise_or : BinaryOp::add, same,
-                same);
+  const Operands in(a, b);
+
+  Array out = in.launch(in.are_bools() ? BinaryOp::bitwise_or : BinaryOp::add);
+
+  return in.record("add", std::move(out), identity, identity);
 }
 
 Tensor subtract(const Operand& a, const Operand& b) {
   const Call call("subtract");
-  return Operands(a, b).step("subtract", BinaryOp::subtract, same, negative);
+  const Operands in(a, b);
+
+  Array out = in.launch(BinaryOp::subtract);
+
+  return in.record("subtract", std::move(out), identity, negative);
 }
 
 Tensor multiply(const Operand& a, const Operand& b) {
   const Call call("multiply");
-  const Operands x(a, b);
-  return x.step(
-      "multiply", x.a.dtype() == DType::boolean ? BinaryOp::bitwise_and : BinaryOp::multiply,
-      [b = saved_for(x.a, x.b)](const Tensor& g) { return g * b; },
-      [a = saved_for(x.b, x.a)](const Tensor& g) { return g * a; });
+  const Operands in(a, b);
+
+  Array out = in.launch(in.are_bools() ? BinaryOp::bitwise_and : BinaryOp::multiply);
+
+  auto grad_a = [b = saved_for(in.a, in.b)](const Tensor& g) { return g * b; };
+  auto grad_b = [a = saved_for(in.b, in.a)](const Tensor& g) { return g * a; };
+  return in.record("multiply", std::move(out), std::move(grad_a), std::move(grad_b));
 }
 
 Tensor divide(const Operand& a, const Operand& b) {
   const Call call("divide");
   const DType dtype = result_type(a, b);
-  const Operands x(a, b, is_float(dtype) ? dtype : DType::float32);
-  return x.step(
-      "divide", BinaryOp::divide, [b = x.b](const Tensor& g) { return g / b; },
-      [a = saved_for(x.b, x.a), b = x.b](const Tensor& g) { return -(g / b) * (a / b); });
+  const Operands in(a, b, is_float(dtype) ? dtype : DType::float32);
+
+  Array out = in.launch(BinaryOp::divide);
+
+  auto grad_a = [b = in.b](const Tensor& g) { return g / b; };
+  auto grad_b = [a = saved_for(in.b, in.a), b = in.b](const Tensor& g) {
+    return -(g / b) * (a / b);
+  };
+  return in.record("divide", std::move(out), std::move(grad_a), std::move(grad_b));
 }
 
 Tensor pow(const Operand& a, const Operand& b) {
   const Call call("pow");
-  const Operands x(a, b);
-  if (is_integer(x.b.dtype()) && sum(x.b < 0).item() > 0) {
+  const Operands in(a, b);
+  if (is_integer(in.b.dtype()) && sum(in.b < 0).item() > 0) {
     throw ValueError("integers have no negative powers. Convert the base to a float with astype.");
   }
-  const auto by_base = [a = x.a, b = x.b, number = b.number()](const Tensor& g) {
+
+  Array out = in.launch(BinaryOp::pow);
+
+  // Both gradients substitute a 1 where the plain formula would give 0 * inf.
+  auto grad_a = [a = in.a, b = in.b, number = b.number()](const Tensor& g) {
     if (!number) return g * (b * pow(a, where((a == 0) & (b == 0), 1, b - 1)));
-    const double n = number->real();
-    return n == 0 ? g * 0 : g * (n * (n == 2 ? a : pow(a, n - 1)));
+    const double exponent = number->real();
+    if (exponent == 0) return g * 0;
+    return g * (exponent * (exponent == 2 ? a : pow(a, exponent - 1)));
   };
-  return x.step("pow", BinaryOp::pow, by_base, [a = x.a, b = x.b](const Tensor& g) {
+  auto grad_b = [a = in.a, b = in.b](const Tensor& g) {
     const Tensor base = where(a == 0, 1, a);
     return g * (pow(base, b) * log(base));
-  });
+  };
+  return in.record("pow", std::move(out), std::move(grad_a), std::move(grad_b));
 }
 
 Tensor maximum(const Operand& a, const Operand& b) {
-  return extreme("maximum", BinaryOp::maximum, a, b);
+  return extremum_op("maximum", BinaryOp::maximum, a, b);
 }
 
 Tensor minimum(const Operand& a, const Operand& b) {
-  return extreme("minimum", BinaryOp::minimum, a, b);
+  return extremum_op("minimum", BinaryOp::minimum, a, b);
 }
 
 Tensor clip(const Tensor& x, const std::optional<Operand>& min, const std::optional<Operand>& max) {
   const Call call("clip");
-  if (!min || !max) return min ? maximum(x, *min) : max ? minimum(x, *max) : x;
-  const DType raised = result_type(x, *min);
-  if (!is_half(raised) || max->number()) return minimum(maximum(x, *min), *max);
-  // Both steps may sum the gradient over broadcast axes, so it stays wide between them.
-  return astype(minimum(maximum(astype(x, DType::float32), *min), *max),
-                promote(raised, max->tensor().dtype()));
+  if (!min) return max ? minimum(x, *max) : x;
+  if (!max) return maximum(x, *min);
+  const DType intermediate = result_type(x, *min);
+  if (!is_half(intermediate) || max->number()) return minimum(maximum(x, *min), *max);
+
+  // Both ops may sum the gradient over broadcast axes. float32 between them makes it round once.
+  const Tensor clipped = minimum(maximum(astype(x, DType::float32), *min), *max);
+  return astype(clipped, promote(intermediate, max->tensor().dtype()));
 }
 
 Tensor where(const Tensor& condition, const Operand& a, const Operand& b) {
@@ -194,47 +223,51 @@ Tensor where(const Tensor& condition, const Operand& a, const Operand& b) {
   }
   const Device device = common_device({condition, a.tensor(), b.tensor()});
   const DType dtype = result_type(a, b);
-  const Operands x(as_tensor(a, widened(dtype), device), b, dtype);
+  const Operands in(as_tensor(a, widened(dtype), device), b, dtype);
   const Shape shape =
-      broadcast_shapes(condition.shape(), broadcast_shapes(x.a.shape(), x.b.shape()));
+      broadcast_shapes(condition.shape(), broadcast_shapes(in.a.shape(), in.b.shape()));
 
-  Array out = compute(shape, x.a.dtype(), {&condition.array()}, [&](void* data) {
-    const auto strides = [&](const Tensor& t) {
-      return broadcast_strides(t.shape(), shape.rank());
+  Array out = compute(shape, in.a.dtype(), {&condition.array()}, [&](void* data) {
+    const auto strides = [&](const Tensor& x) {
+      return broadcast_strides(x.shape(), shape.rank());
     };
-    return kernel::Select{item_size(x.a.dtype()),
-                          plan_loop<3>(shape, {strides(condition), strides(x.a), strides(x.b)}),
+    return kernel::Select{item_size(in.a.dtype()),
+                          plan_loop<3>(shape, {strides(condition), strides(in.a), strides(in.b)}),
                           static_cast<const bool*>(condition.array().data()),
-                          x.a.array().data(),
-                          x.b.array().data(),
+                          in.a.array().data(),
+                          in.b.array().data(),
                           data};
   });
 
-  return x.step(
-      "where", std::move(out), [condition](const Tensor& g) { return where(condition, g, 0); },
-      [condition](const Tensor& g) { return where(condition, 0, g); });
+  auto grad_a = [condition](const Tensor& g) { return where(condition, g, 0); };
+  auto grad_b = [condition](const Tensor& g) { return where(condition, 0, g); };
+  return in.record("where", std::move(out), std::move(grad_a), std::move(grad_b));
 }
 
-Tensor equal(const Operand& a, const Operand& b) { return compare("equal", BinaryOp::equal, a, b); }
-Tensor not_equal(const Operand& a, const Operand& b) {
-  return compare("not_equal", BinaryOp::not_equal, a, b);
+Tensor equal(const Operand& a, const Operand& b) {
+  return comparison_op("equal", BinaryOp::equal, a, b);
 }
-Tensor less(const Operand& a, const Operand& b) { return compare("less", BinaryOp::less, a, b); }
+Tensor not_equal(const Operand& a, const Operand& b) {
+  return comparison_op("not_equal", BinaryOp::not_equal, a, b);
+}
+Tensor less(const Operand& a, const Operand& b) {
+  return comparison_op("less", BinaryOp::less, a, b);
+}
 Tensor less_equal(const Operand& a, const Operand& b) {
-  return compare("less_equal", BinaryOp::less_equal, a, b);
+  return comparison_op("less_equal", BinaryOp::less_equal, a, b);
 }
 Tensor greater(const Operand& a, const Operand& b) {
-  return compare("greater", BinaryOp::less, b, a);
+  return comparison_op("greater", BinaryOp::less, b, a);
 }
 Tensor greater_equal(const Operand& a, const Operand& b) {
-  return compare("greater_equal", BinaryOp::less_equal, b, a);
+  return comparison_op("greater_equal", BinaryOp::less_equal, b, a);
 }
 
 Tensor bitwise_and(const Operand& a, const Operand& b) {
-  return bitwise("bitwise_and", BinaryOp::bitwise_and, a, b);
+  return bitwise_op("bitwise_and", BinaryOp::bitwise_and, a, b);
 }
 Tensor bitwise_or(const Operand& a, const Operand& b) {
-  return bitwise("bitwise_or", BinaryOp::bitwise_or, a, b);
+  return bitwise_op("bitwise_or", BinaryOp::bitwise_or, a, b);
 }
 
 }  // namespace pullback

@@ -1,3 +1,4 @@
+// New tensors. Sequences are computed on the host and then copied, so that all devices agree.
 #include "pullback/creation.h"
 
 #include <cmath>
@@ -52,16 +53,19 @@ Tensor arange(Scalar start, Scalar stop, Scalar step, std::optional<DType> dtype
   check_finite("step", step.real());
   if (step.real() == 0) throw ValueError("step must not be 0.");
   const double steps = std::max(std::ceil((stop.real() - start.real()) / step.real()), 0.0);
-  if (steps > 0x1p56) throw MemoryError("", steps, " elements are too many: the limit is 2^56.");
+  if (steps > kernel::max_elements)
+    throw MemoryError("", steps, " elements are too many: the limit is 2^56.");
 
   if (is_float(start.dtype()) || is_float(stop.dtype()) || is_float(step.dtype())) {
     return tabulate(static_cast<int64_t>(steps), dtype.value_or(DType::float32), device,
                     [&](int64_t i) { return start.real() + static_cast<double>(i) * step.real(); });
   }
-  using Wide = __int128;
-  const Wide first = start.integer(), stride = step.integer(), span = stop.integer() - first;
-  const auto count =
-      static_cast<int64_t>(std::max<Wide>((span + stride - (stride > 0 ? 1 : -1)) / stride, 0));
+
+  // Integers are counted exactly, in 128 bits because stop - start can overflow an int64.
+  using Int128 = __int128;
+  const Int128 first = start.integer(), stride = step.integer(), span = stop.integer() - first;
+  const Int128 rounded_up = (span + stride - (stride > 0 ? 1 : -1)) / stride;
+  const auto count = static_cast<int64_t>(std::max<Int128>(rounded_up, 0));
   const auto value = [&](int64_t i) { return static_cast<int64_t>(first + i * stride); };
   if (dtype == DType::int32 && count > 0) {
     for (const int64_t end : {value(0), value(count - 1)}) {
@@ -76,10 +80,10 @@ Tensor linspace(double start, double stop, int64_t num, DType dtype, Device devi
   check_finite("start", start);
   check_finite("stop", stop);
   check_option("num", num, 0, INT64_MAX);
-  const int64_t gaps = std::max<int64_t>(endpoint ? num - 1 : num, 1);
-  const double step = (stop - start) / static_cast<double>(gaps);
+  const int64_t intervals = std::max<int64_t>(endpoint ? num - 1 : num, 1);
+  const double step = (stop - start) / static_cast<double>(intervals);
   return tabulate(num, dtype, device, [&](int64_t i) {
-    return i == gaps ? stop : start + static_cast<double>(i) * step;
+    return i == intervals ? stop : start + static_cast<double>(i) * step;
   });
 }
 
@@ -98,16 +102,16 @@ std::vector<Tensor> meshgrid(Tensors vectors, Indexing indexing) {
   const Call call("meshgrid");
   const bool swap = indexing == Indexing::xy && vectors.size() > 1;
   const auto axis_of = [&](int i) { return swap && i < 2 ? 1 - i : i; };
-  Shape shape, single;
+  Shape shape, all_ones;
   for (int i = 0; i < std::ssize(vectors); ++i) {
-    check_shape("each input", vectors[axis_of(i)], {-1}, "a vector");
+    check_shape("each input", vectors[axis_of(i)], {any_length}, "a vector");
     common_device({vectors[0], vectors[i]});
     shape.push_back(vectors[axis_of(i)].size());
-    single.push_back(1);
+    all_ones.push_back(1);
   }
   std::vector<Tensor> grids;
   for (int i = 0; i < shape.rank(); ++i) {
-    const Tensor column = reshape(vectors[i], single.with(axis_of(i), vectors[i].size()));
+    const Tensor column = reshape(vectors[i], all_ones.with(axis_of(i), vectors[i].size()));
     grids.push_back(broadcast_to(column, shape));
   }
   return grids;

@@ -1,3 +1,4 @@
+// Grids of coordinates to sample at.
 #include "pullback/grids.h"
 
 #include "core/kernels/grids.h"
@@ -8,27 +9,29 @@
 namespace pullback {
 namespace {
 
-/// The map from theta to the grid is linear, so it and its transpose are each other's pullbacks.
-Tensor affine_step(const Tensor& x, kernel::AffineGrid map, const Shape& shape) {
-  Array out = compute(shape, x.dtype(), {&x.array()}, [&](void* data) {
+/// Launches and records `map` on x. The map from theta to the grid is linear, so it and its
+/// transpose are each other's pullbacks.
+Tensor apply_affine_map(const Tensor& x, kernel::AffineGrid map, const Shape& out_shape) {
+  Array out = compute(out_shape, x.dtype(), {&x.array()}, [&](void* data) {
     map.in = x.array().data();
     map.out = data;
     return map;
   });
+
   const char* name = map.transposed ? "affine_grid_grad" : "affine_grid";
   map.transposed = !map.transposed;
-  return record(name, std::move(out), {x}, [map, before = x.shape()](const Tensor& g, Needed) {
-    return Gradients{affine_step(g, map, before)};
+  return record(name, std::move(out), {x}, [map, x_shape = x.shape()](const Tensor& g, Needed) {
+    return Gradients{apply_affine_map(g, map, x_shape)};
   });
 }
 
-constexpr const char* size_forms = "size must be (N, C, H, W) or (N, C, D, H, W), but is ";
+constexpr const char* bad_size_message = "size must be (N, C, H, W) or (N, C, D, H, W), but is ";
 
 }  // namespace
 
 Tensor affine_grid(const Tensor& theta, const Shape& size, bool align_corners) {
   const Call call("affine_grid");
-  if (size.rank() != 4 && size.rank() != 5) throw ValueError(size_forms, size, ".");
+  if (size.rank() != 4 && size.rank() != 5) throw ValueError(bad_size_message, size, ".");
   for (const int64_t length : size) check_option("each length in size", length, 0, INT64_MAX);
   const int rank = size.rank() - 2;
   check_shape("theta", theta, {size[0], rank, rank + 1},
@@ -41,13 +44,13 @@ Tensor affine_grid(const Tensor& theta, const Shape& size, bool align_corners) {
                                .size = {size[-1], size[-2], rank == 3 ? size[-3] : 1},
                                .align_corners = align_corners};
   const Shape shape = Shape{size[0]} + size.part(2, size.rank()) + Shape{rank};
-  return precision.out(affine_step(precision.in(theta), map, shape));
+  return precision.out(apply_affine_map(precision.in(theta), map, shape));
 }
 
 Tensor affine_grid(const Tensor& theta, const Tensor& size, bool align_corners) {
   const Call call("affine_grid");
   if (size.rank() != 1 || (size.size() != 4 && size.size() != 5)) {
-    throw ValueError(size_forms, size, ".");
+    throw ValueError(bad_size_message, size, ".");
   }
   if (!is_integer(size.dtype())) throw TypeError("size must hold integers, but is ", size, ".");
   return affine_grid(theta, Shape(size.to_vector<int64_t>()), align_corners);
@@ -59,13 +62,13 @@ Tensor pixel_grid(const Shape& size, DType dtype, Device device) {
     throw ValueError("size must be (H, W) or (D, H, W), but is ", size, ".");
   }
   const Shape shape = size + Shape{size.rank()};
-  const Array room = Array::empty(shape, dtype, device);  // refuses a size before any work
-  if (room.size() == 0) return Tensor(room);
+  const Array unfilled = Array::empty(shape, dtype, device);  // throws early if it is too large
+  if (unfilled.size() == 0) return Tensor(unfilled);
 
   std::vector<Tensor> axes;
   for (const int64_t length : size) axes.push_back(arange(0, length, 1, dtype, device));
   std::vector<Tensor> coordinates = meshgrid(axes, Indexing::ij);
-  std::reverse(coordinates.begin(), coordinates.end());
+  std::reverse(coordinates.begin(), coordinates.end());  // x comes first
   return stack(coordinates, -1);
 }
 

@@ -1,3 +1,4 @@
+// Ops that rearrange elements. All but reshaping copy, because every array is dense.
 #include "pullback/movement.h"
 
 #include <utility>
@@ -23,7 +24,7 @@ std::array<bool, max_rank> Axes::of(const Tensor& x) const {
 
 Tensor reshape(const Tensor& x, const Shape& shape) {
   const Call call("reshape");
-  Shape settled = shape;
+  Shape resolved = shape;
   if (const auto* unknown = std::find(shape.begin(), shape.end(), -1); unknown != shape.end()) {
     if (std::count(unknown, shape.end(), -1) > 1) {
       throw ValueError("only one length may be -1, but the shape is ", shape, ".");
@@ -34,18 +35,18 @@ Tensor reshape(const Tensor& x, const Shape& shape) {
       throw ValueError("", x, " has ", x.size(),
                        " elements, so no one length can stand for the -1 in ", shape, ".");
     }
-    settled[axis] = x.size() / known;
+    resolved[axis] = x.size() / known;
   }
-  if (settled == x.shape()) return x;
+  if (resolved == x.shape()) return x;
   return record(
-      "reshape", x.array().reshape(settled), {x},
-      [before = x.shape()](const Tensor& g, Needed) { return Gradients{reshape(g, before)}; });
+      "reshape", x.array().reshape(resolved), {x},
+      [x_shape = x.shape()](const Tensor& g, Needed) { return Gradients{reshape(g, x_shape)}; });
 }
 
 Tensor expand_dims(const Tensor& x, int64_t axis) {
   const Call call("expand_dims");
-  const int at = checked_axis(axis, x, 1);
-  return reshape(x, x.shape().part(0, at) + Shape{1} + x.shape().part(at, x.rank()));
+  const int dim = checked_axis(axis, x, 1);
+  return reshape(x, x.shape().part(0, dim) + Shape{1} + x.shape().part(dim, x.rank()));
 }
 
 Tensor squeeze(const Tensor& x, const Axes& axis) {
@@ -65,14 +66,14 @@ Tensor squeeze(const Tensor& x, const Axes& axis) {
 Tensor permute_dims(const Tensor& x, const Shape& axes) {
   const Call call("permute_dims");
   if (axes.rank() != x.rank()) throw ValueError("", axes, " must list each axis of ", x, " once.");
-  Axes(axes).of(x);
+  Axes(axes).of(x);  // throws if an axis is out of range or repeated
 
-  const Shape before = dense_strides(x.shape());
+  const Shape x_strides = dense_strides(x.shape());
   Shape shape, strides, inverse = axes;
   for (int i = 0; i < x.rank(); ++i) {
     const int axis = checked_axis(axes[i], x);
     shape.push_back(x.shape()[axis]);
-    strides.push_back(before[axis]);
+    strides.push_back(x_strides[axis]);
     inverse[axis] = i;
   }
   Array out = strides == dense_strides(shape) ? x.array().reshape(shape)
@@ -89,19 +90,22 @@ Tensor broadcast_to(const Tensor& x, const Shape& shape) {
     throw ValueError("", x, " cannot be broadcast to ", shape, ": only lengths of 1 can stretch.");
   }
   if (size == x.size() && size > 0) return reshape(x, shape);
+
+  Array out = strided_copy(x.array(), shape, broadcast_strides(x.shape(), shape.rank()));
+
   return record(
-      "broadcast_to", strided_copy(x.array(), shape, broadcast_strides(x.shape(), shape.rank())),
-      {x}, [before = x.shape()](const Tensor& g, Needed) { return Gradients{sum_to(g, before)}; });
+      "broadcast_to", std::move(out), {x},
+      [x_shape = x.shape()](const Tensor& g, Needed) { return Gradients{sum_to(g, x_shape)}; });
 }
 
 Tensor flip(const Tensor& x, const Axes& axis) {
   const Call call("flip");
   const auto flipped = axis.of(x);
-  StridedSlice part(x.shape());
+  StridedSlice reversed(x.shape());
   for (int i = 0; i < x.rank(); ++i) {
-    if (flipped[i]) part.narrow(i, x.shape()[i] - 1, x.shape()[i], -1);
+    if (flipped[i]) reversed.narrow(i, x.shape()[i] - 1, x.shape()[i], /*step=*/-1);
   }
-  return part.read("flip", x);
+  return reversed.read("flip", x);
 }
 
 Tensor slice(const Tensor& x, int64_t axis, std::optional<int64_t> start,
@@ -118,32 +122,35 @@ Tensor pad(const Tensor& x, const std::vector<std::array<int64_t, 2>>& pad_width
                      ", but has ", pad_width.size(), ".");
   }
   const auto widths = [&](int axis) { return pad_width[pad_width.size() == 1 ? 0 : axis]; };
-  Shape whole = x.shape();
+  Shape padded = x.shape();
   for (int axis = 0; axis < x.rank(); ++axis) {
     for (const int64_t width : widths(axis)) {
-      check_option("pad_width", width, 0, int64_t{1} << 56);
-      whole[axis] += width;
+      check_option("pad_width", width, 0, kernel::max_elements);
+      padded[axis] += width;
     }
   }
-  whole.elements();  // throws before the strides could overflow
-  StridedSlice part(whole);
-  for (int axis = 0; axis < x.rank(); ++axis) part.narrow(axis, widths(axis)[0], x.shape()[axis]);
-  return part.place(x, value);
+  padded.elements();  // throws before the strides could overflow
+
+  StridedSlice interior(padded);
+  for (int axis = 0; axis < x.rank(); ++axis)
+    interior.narrow(axis, widths(axis)[0], x.shape()[axis]);
+  return interior.place(x, value);
 }
 
 Tensor concat(Tensors xs, int64_t axis) {
   const Call call("concat");
   if (xs.empty()) throw ValueError("needs at least one tensor.");
-  const int at = checked_axis(axis, xs[0]);
-  Shape shape = xs[0].shape().with(at, 0);
+  const int dim = checked_axis(axis, xs[0]);
+  Shape shape = xs[0].shape().with(dim, 0);
   DType dtype = xs[0].dtype();
-  std::vector<int64_t> ends{0};
+  std::vector<int64_t> bounds{0};  // Tensor i fills [bounds[i], bounds[i + 1]) of the axis.
   for (const Tensor& x : xs) {
-    if (x.rank() != shape.rank() || x.shape().with(at, shape[at]) != shape) {
+    if (x.rank() != shape.rank() || x.shape().with(dim, shape[dim]) != shape) {
       throw ValueError("the tensors may differ only along axis ", axis, ", but are ", xs[0],
                        " and ", x, ".");
     }
-    ends.push_back(shape[at] += x.shape()[at]);
+    shape[dim] += x.shape()[dim];
+    bounds.push_back(shape[dim]);
     shape.elements();  // throws before the length could overflow
     dtype = promote(dtype, x.dtype());
   }
@@ -151,15 +158,15 @@ Tensor concat(Tensors xs, int64_t axis) {
   Array out = Array::empty(shape, dtype, common_device(xs));
   std::vector<Tensor> parts;
   for (const Tensor& x : xs) {
-    const int64_t first = ends[parts.size()];
+    const int64_t first = bounds[parts.size()];
     parts.push_back(astype(x, dtype));
-    StridedSlice(shape).narrow(at, first, x.shape()[at]).copy_into(out, parts.back().array());
+    StridedSlice(shape).narrow(dim, first, x.shape()[dim]).copy_into(out, parts.back().array());
   }
 
-  return record("concat", std::move(out), parts, [at, ends](const Tensor& g, Needed needed) {
+  return record("concat", std::move(out), parts, [dim, bounds](const Tensor& g, Needed needed) {
     Gradients out(needed.size());
     for (size_t i = 0; i < out.size(); ++i) {
-      if (needed[i]) out[i] = slice(g, at, ends[i], ends[i + 1]);
+      if (needed[i]) out[i] = slice(g, dim, bounds[i], bounds[i + 1]);
     }
     return out;
   });

@@ -1,3 +1,4 @@
+// Activations and losses, composed of other ops.
 #include "pullback/network.h"
 
 #include "ops/common/gather.h"
@@ -7,10 +8,12 @@
 namespace pullback {
 namespace {
 
-/// The constant x less its maximum, whose exponential cannot overflow.
-Tensor shifted(const Tensor& x, int axis) {
-  return x.size() == 0 ? x.detach() : x.detach() - max(x.detach(), axis, true);
+/// x - max(x) along the axis, as a constant. Its exponential cannot overflow.
+Tensor minus_max(const Tensor& x, int axis) {
+  return x.size() == 0 ? x.detach() : x.detach() - max(x.detach(), axis, /*keepdims=*/true);
 }
+
+Tensor sum_keepdims(const Tensor& x, int axis) { return sum(x, axis, /*keepdims=*/true); }
 
 }  // namespace
 
@@ -27,12 +30,12 @@ Tensor softmax(const Tensor& input, int64_t dim) {
   const int axis = checked_axis(dim, input);
   const Precision precision = Precision::real(input);
 
-  const Tensor x = precision.in(input), powers = exp(shifted(x, axis));
-  const Tensor out = powers / sum(powers, axis, true);
+  const Tensor x = precision.in(input), exponentials = exp(minus_max(x, axis));
+  const Tensor out = exponentials / sum_keepdims(exponentials, axis);
 
   return precision.out(
       record("softmax", out.array(), {x}, [axis](const Tensor& g, const Tensor& y, Needed) {
-        return Gradients{y * (g - sum(g * y, axis, true))};
+        return Gradients{y * (g - sum_keepdims(g * y, axis))};
       }));
 }
 
@@ -41,12 +44,12 @@ Tensor log_softmax(const Tensor& input, int64_t dim) {
   const int axis = checked_axis(dim, input);
   const Precision precision = Precision::real(input);
 
-  const Tensor x = precision.in(input), logs = shifted(x, axis);
-  const Tensor out = x.size() == 0 ? logs : logs - log(sum(exp(logs), axis, true));
+  const Tensor x = precision.in(input), logits = minus_max(x, axis);
+  const Tensor out = x.size() == 0 ? logits : logits - log(sum_keepdims(exp(logits), axis));
 
   return precision.out(
       record("log_softmax", out.array(), {x}, [axis](const Tensor& g, const Tensor& y, Needed) {
-        return Gradients{g - exp(y) * sum(g, axis, true)};
+        return Gradients{g - exp(y) * sum_keepdims(g, axis)};
       }));
 }
 
@@ -67,19 +70,21 @@ Tensor cross_entropy(const Tensor& input, const Tensor& target,
     throw ValueError("there is no mean over the empty target ", target, ".");
   }
   if (shape[axis] == 0 && target.size() > 0) throw ValueError("input ", input, " has no classes.");
-  const Tensor counted = target != options.ignore_index;
-  const Array classes = checked_indices("target", where(counted, target, 0), 0, shape[axis] - 1);
+  const Tensor is_counted = target != options.ignore_index;
+  const Array classes = checked_indices("target", where(is_counted, target, 0), 0, shape[axis] - 1);
 
-  // Ignored scores are replaced, as a NaN among them would survive being multiplied by 0. The CPU
-  // skips that pass if there are none. To ask a GPU would cost more, since the host must wait.
-  Tensor scores = precision.in(input);
-  const Tensor count = sum(counted);
+  // Ignored logits are replaced, as a NaN among them would survive being multiplied by 0. The CPU
+  // skips that pass if none is ignored. A GPU always runs it, since reading `count` would wait.
+  Tensor logits = precision.in(input);
+  const Tensor count = sum(is_counted);
   if (!input.device().is_cpu() || count.item() < static_cast<double>(target.size())) {
-    scores = where(expand_dims(counted, axis), scores, 0);
+    logits = where(expand_dims(is_counted, axis), logits, 0);
   }
-  const Tensor logs = log_softmax(scores, axis);
-  const GatherIndices picks(shape, target.shape(), axis_view(shape, axis, axis + 1), 1, classes);
-  const Tensor losses = where(counted, -gather("take_along_axis", logs, picks), 0);
+  const Tensor log_probabilities = log_softmax(logits, axis);
+  const GatherIndices selection(shape, target.shape(), axis_view(shape, axis, axis + 1),
+                                /*count=*/1, classes);
+  const Tensor losses =
+      where(is_counted, -gather("take_along_axis", log_probabilities, selection), 0);
   if (options.reduction == Reduction::none) return precision.out(losses);
   const Tensor total = sum(losses);
   return precision.out(options.reduction == Reduction::sum ? total : total / count);

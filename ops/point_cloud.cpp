@@ -1,3 +1,7 @@
+// Ops on point clouds.
+//
+// A flex convolution never forms a weight matrix per neighbour. It sums each point's neighbours'
+// features times their offsets (the moments), and multiplies those by one matrix of weights.
 #include "pullback/point_cloud.h"
 
 #include "core/kernels/point_cloud.h"
@@ -9,13 +13,16 @@
 namespace pullback {
 namespace {
 
-/// A neighborhood that fits the features, as int32.
+/// The largest coordinate that `knn` takes, so that squared distances fit a float64.
+constexpr double max_coordinate = 1e150;
+
+/// The neighbour ids as int32, checked against the features.
 struct Neighborhood {
   Neighborhood(const Tensor& features, const Tensor& neighborhood) {
-    check_shape("features", features, {-1, -1, -1}, "[B, D, N]");
+    check_shape("features", features, {any_length, any_length, any_length}, "[B, D, N]");
     const int64_t batch = features.shape()[0], points = features.shape()[2];
     check_option("the number of points", points, 0);
-    check_shape("neighborhood", neighborhood, {batch, -1, points},
+    check_shape("neighborhood", neighborhood, {batch, any_length, points},
                 text("[B, K, N] for features ", features));
     common_device({features, neighborhood});
     ids = checked_indices("neighborhood", neighborhood, 0, points - 1).astype(DType::int32);
@@ -26,34 +33,35 @@ struct Neighborhood {
   kernel::Neighbors view;
 };
 
-/// Both flex convolutions are a product of neighbour moments with one matrix of weights.
-struct Flex {
-  Flex(const Tensor& features, const Tensor& position, const Tensor& neighborhood,
-       const Tensor& theta, const Tensor& bias)
+/// The checked arguments of a flex convolution or its transpose.
+struct FlexArguments {
+  FlexArguments(const Tensor& features, const Tensor& position, const Tensor& neighborhood,
+                const Tensor& theta, const Tensor& bias)
       : precision({features, position, theta, bias}), neighbors(features, neighborhood) {
     const Shape& shape = features.shape();
-    check_shape("position", position, {shape[0], -1, shape[2]},
+    check_shape("position", position, {shape[0], any_length, shape[2]},
                 text("[B, P, N] for features ", features));
     dims = position.shape()[1];
     if (dims == 0) throw ValueError("position ", position, " has no coordinates.");
-    check_shape("theta", theta, {dims, shape[1], -1}, "[P, Din, Dout]");
+    check_shape("theta", theta, {dims, shape[1], any_length}, "[P, Din, Dout]");
     check_shape("bias", bias, theta.shape().part(1, 3), "[Din, Dout]");
-    // An offset's extra 1 picks the bias.
+    // Each offset has a 1 appended, so the bias acts as one more slice of theta.
     weights = concat({precision.in(theta), expand_dims(precision.in(bias), 0)});
   }
 
+  /// The product from features [B, N, channels] and position to moments [B, N, (P + 1) channels].
   Product<kernel::FlexMoments> moments(int64_t channels) const {
     const int64_t batch = neighbors.view.batch, points = neighbors.view.points;
-    return {"flex_moments",
-            {{}, neighbors.view, channels, dims, 1},
-            {Shape{batch, points, channels}, Shape{batch, dims, points},
-             Shape{batch, points, (dims + 1) * channels}},
-            neighbors.ids};
+    const kernel::FlexMoments k{{}, neighbors.view, channels, dims, /*constant=*/1};
+    const PerArray<Shape> shapes{.first = {batch, points, channels},
+                                 .second = {batch, dims, points},
+                                 .output = {batch, points, (dims + 1) * channels}};
+    return {"flex_moments", k, shapes, neighbors.ids};
   }
 
   Precision precision;
   Neighborhood neighbors;
-  int64_t dims;
+  int64_t dims;    // P
   Tensor weights;  // [P + 1, Din, Dout]
 };
 
@@ -76,30 +84,33 @@ Pooled flex_pooling(const Tensor& features, const Tensor& neighborhood) {
                                data,      static_cast<int32_t*>(winner.mutable_data())};
   });
 
-  const GatherIndices picks(shape, shape, axis_view(shape, 2, 3), shape[2], winner);
-  return {precision.out(record_gather("flex_pooling", std::move(out), x, picks)), Tensor(winner)};
+  const GatherIndices selection(shape, shape, axis_view(shape, 2, 3), shape[2], winner);
+  return {precision.out(record_selection("flex_pooling", std::move(out), x, selection)),
+          Tensor(winner)};
 }
 
 Tensor flex_convolution(const Tensor& features, const Tensor& position, const Tensor& neighborhood,
                         const Tensor& theta, const Tensor& bias) {
   const Call call("flex_convolution");
-  const Flex flex(features, position, neighborhood, theta, bias);
+  const FlexArguments flex(features, position, neighborhood, theta, bias);
   const int64_t d_in = bias.shape()[0], d_out = bias.shape()[1];
 
   const Tensor moments = flex.moments(d_in).compute(
       Missing::output, permute_dims(flex.precision.in(features), {0, 2, 1}),
       flex.precision.in(position));
   const Tensor matrix = reshape(flex.weights, {(flex.dims + 1) * d_in, d_out});
-  return flex.precision.out(matrix_product(matrix, true, moments, true));
+  return flex.precision.out(matrix_product(matrix, Transpose::yes, moments, Transpose::yes));
 }
 
 Tensor flex_convolution_transpose(const Tensor& features, const Tensor& position,
                                   const Tensor& neighborhood, const Tensor& theta,
                                   const Tensor& bias) {
   const Call call("flex_convolution_transpose");
-  const Flex flex(features, position, neighborhood, theta, bias);
+  const FlexArguments flex(features, position, neighborhood, theta, bias);
   const int64_t d_in = bias.shape()[0], d_out = bias.shape()[1];
 
+  // The convolution's two steps in reverse: each centre's features times the weights give moments,
+  // which the transpose of the moments' sum then spreads over the neighbours.
   Tensor centres = flex.precision.in(features);
   if (const Shape& shape = features.shape(); flex.neighbors.view.count > 0) {
     const Tensor ids = broadcast_to(slice(Tensor(flex.neighbors.ids), 1, 0, 1), shape);
@@ -108,17 +119,18 @@ Tensor flex_convolution_transpose(const Tensor& features, const Tensor& position
   }
   const Tensor matrix =
       reshape(permute_dims(flex.weights, {1, 0, 2}), {d_in, (flex.dims + 1) * d_out});
-  const Tensor out = flex.moments(d_out).compute(Missing::first, flex.precision.in(position),
-                                                 matrix_product(centres, true, matrix, false));
+  const Tensor out =
+      flex.moments(d_out).compute(Missing::first, flex.precision.in(position),
+                                  matrix_product(centres, Transpose::yes, matrix, Transpose::no));
   return flex.precision.out(permute_dims(out, {0, 2, 1}));
 }
 
 Nearest knn(const Tensor& position, int64_t k) {
   const Call call("knn");
-  check_shape("position", position, {-1, -1, -1}, "[B, P, N]");
+  check_shape("position", position, {any_length, any_length, any_length}, "[B, P, N]");
   const Precision precision = Precision::real(position);
-  const int64_t batch = position.shape()[0], dims = position.shape()[1],
-                points = position.shape()[2];
+  const Shape& shape = position.shape();
+  const int64_t batch = shape[0], dims = shape[1], points = shape[2];
   check_option("the number of points", points, 0);
   check_option("k", k, 1);
   if (k > points) {
@@ -129,21 +141,16 @@ Nearest knn(const Tensor& position, int64_t k) {
   // Integers are exact in float64, though not in the result's float32.
   const Tensor x =
       astype(position.detach(), is_float(position.dtype()) ? precision.compute : DType::float64);
-  if (const double largest = x.size() > 0 ? max(abs(x)).item() : 0; !(largest <= 1e150)) {
+  const double largest = x.size() > 0 ? max(abs(x)).item() : 0;
+  if (!(largest <= max_coordinate)) {  // NaN fails too
     throw ValueError("positions must be finite, and at most 1e150 in size, but one is ", largest,
                      ". Drop such points first.");
   }
 
   Array ids = Array::empty({batch, k, points}, DType::int32, x.device());
   const Array distances = compute(ids.shape(), x.dtype(), {&x.array()}, [&](void* data) {
-    return kernel::Knn{x.dtype(),
-                       batch,
-                       dims,
-                       points,
-                       k,
-                       x.array().data(),
-                       static_cast<int32_t*>(ids.mutable_data()),
-                       data};
+    auto* ids_data = static_cast<int32_t*>(ids.mutable_data());
+    return kernel::Knn{x.dtype(), batch, dims, points, k, x.array().data(), ids_data, data};
   });
   return {Tensor(ids), constant("knn", distances.astype(precision.result), {position})};
 }

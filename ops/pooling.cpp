@@ -10,7 +10,7 @@
 namespace pullback {
 namespace {
 
-Windows pooling_windows(const Images& images, Pair kernel_size, std::optional<Pair> stride,
+Windows pooling_windows(const ImageShape& images, Pair kernel_size, std::optional<Pair> stride,
                         Pair padding, Pair dilation) {
   const Windows windows(images.size(), kernel_size, stride.value_or(kernel_size), padding,
                         dilation);
@@ -21,8 +21,17 @@ Windows pooling_windows(const Images& images, Pair kernel_size, std::optional<Pa
   return windows;
 }
 
-/// Whether there is one window, which is the whole plane. Pooling is then a plain reduction, whose
-/// kernels share a plane among threads.
+/// Throws if a window has all its taps in the padding, which dilation makes possible. Only a window
+/// that starts in the padding before the image can miss it.
+void check_windows_touch(const Tensor& input, const kernel::Window& w) {
+  for (int64_t i = 0; i < w.out && i * w.stride <= w.padding; ++i) {
+    if (kernel::inside(i * w.stride - w.padding, w.dilation, w.taps, w.in).size() > 0) continue;
+    throw ValueError("a window holds no pixel of ", input, ". Use less padding or dilation.");
+  }
+}
+
+/// Whether one window covers the whole plane. Pooling is then a plain reduction, whose kernels can
+/// split a plane among threads.
 bool is_global(const Windows& windows) {
   const auto covers = [](const kernel::Window& w) { return w.taps == w.in && w.padding == 0; };
   return covers(windows.y) && covers(windows.x);
@@ -33,44 +42,39 @@ bool is_global(const Windows& windows) {
 Tensor max_pool2d(const Tensor& input, Pair kernel_size, const MaxPoolOptions& options) {
   const Call call("max_pool2d");
   const Precision precision({input});
-  const Images images(input);
+  const ImageShape images(input);
   const Windows windows =
       pooling_windows(images, kernel_size, options.stride, options.padding, options.dilation);
   const kernel::Window &y = windows.y, &x = windows.x;
-  check_option("the pixels of one image", y.in * x.in, 0);
-  if (is_global(windows)) return max(input, {-2, -1}, true);
+  check_option("the pixels of one image", y.in * x.in, 0);  // The argmax is an int32.
+  if (is_global(windows)) return max(input, {-2, -1}, /*keepdims=*/true);
   const Shape shape = images.with(images.channels(), {y.out, x.out});
-  Array winner = Array::empty(shape, DType::int32, input.device());
-  for (const kernel::Window& w : {y, x}) {
-    for (int64_t i = 0; i < w.out && i * w.stride <= w.padding && winner.size() > 0; ++i) {
-      if (kernel::inside(i * w.stride - w.padding, w.dilation, w.taps, w.in).size() > 0) continue;
-      throw ValueError("a window holds no pixel of ", input, ". Use less padding or dilation.");
-    }
+  Array argmax = Array::empty(shape, DType::int32, input.device());
+  if (argmax.size() > 0) {
+    check_windows_touch(input, y);
+    check_windows_touch(input, x);
   }
 
-  const Tensor wide = precision.in(input);
+  const Tensor image = precision.in(input);
   const int64_t planes = images.batch() * images.channels();
-  Array out = compute(shape, wide.dtype(), {&wide.array()}, [&](void* data) {
-    return kernel::WindowMax{wide.dtype(),
-                             planes,
-                             y,
-                             x,
-                             wide.array().data(),
-                             data,
-                             static_cast<int32_t*>(winner.mutable_data())};
+  Array out = compute(shape, image.dtype(), {&image.array()}, [&](void* data) {
+    auto* winner = static_cast<int32_t*>(argmax.mutable_data());
+    return kernel::WindowMax{image.dtype(), planes, y, x, image.array().data(), data, winner};
   });
 
-  GatherIndices picks(images.shape, shape, {planes, y.in * x.in, 1}, y.out * x.out, winner);
-  picks.most_repeats = std::min(y.taps * x.taps, picks.most_repeats);
-  return precision.out(record_gather("max_pool2d", std::move(out), wide, picks));
+  // The result is a gather from each plane, and a pixel lies in at most as many windows as taps.
+  GatherIndices selection(images.shape, shape, {planes, y.in * x.in, 1}, y.out * x.out, argmax);
+  selection.max_repeats = std::min(y.taps * x.taps, selection.max_repeats);
+  return precision.out(record_selection("max_pool2d", std::move(out), image, selection));
 }
 
 Tensor avg_pool2d(const Tensor& input, Pair kernel_size, const AvgPoolOptions& options) {
   const Call call("avg_pool2d");
   const Precision precision({input});
-  const Images images(input);
-  const Windows windows = pooling_windows(images, kernel_size, options.stride, options.padding, 1);
-  if (is_global(windows)) return mean(input, {-2, -1}, true);
+  const ImageShape images(input);
+  const Windows windows =
+      pooling_windows(images, kernel_size, options.stride, options.padding, /*dilation=*/1);
+  if (is_global(windows)) return mean(input, {-2, -1}, /*keepdims=*/true);
 
   const kernel::BoxSum box{.outer = images.batch() * images.channels(),
                            .inner = 1,

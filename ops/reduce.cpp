@@ -1,3 +1,4 @@
+// Sums, means and extrema. A maximum is an argmax and then a gather, which supplies its gradient.
 #include "pullback/reduce.h"
 
 #include "core/kernels/reduce.h"
@@ -8,70 +9,84 @@
 namespace pullback {
 namespace {
 
-struct Winners {
-  Tensor source;  // x, with the reduced axes side by side
-  GatherIndices picks;
+enum class Extremum { max, min };
+
+/// Where the extrema are.
+struct ArgExtrema {
+  Tensor source;            // x, permuted so that the reduced axes are adjacent
+  GatherIndices selection;  // into `source`
 };
 
-Winners find_winners(const Tensor& x, const Axes& axis, bool keepdims, bool largest) {
-  const ReductionShapes plan(x, axis, keepdims);
-  plan.check_has_value(x);
+ArgExtrema find_extrema(const Tensor& x, const Axes& axis, bool keepdims, Extremum which) {
+  const ReductionShapes shapes(x, axis, keepdims);
+  shapes.check_not_empty(x);
+
+  // The kernel reduces one axis, so the reduced axes are moved up to the first of them and merged.
   Shape before, reduced, after;
   for (int i = 0; i < x.rank(); ++i) {
-    (plan.listed[i] ? reduced : reduced.rank() == 0 ? before : after).push_back(i);
+    Shape& unreduced = reduced.rank() == 0 ? before : after;
+    (shapes.is_reduced[i] ? reduced : unreduced).push_back(i);
   }
   const Shape order = before + reduced + after;
   const Tensor source = std::is_sorted(order.begin(), order.end()) ? x : permute_dims(x, order);
   const auto view = axis_view(source.shape(), before.rank(), before.rank() + reduced.rank());
 
-  const Array wide = source.array().astype(widened(x.dtype()));
-  const Array positions = compute(plan.shape, DType::int64, {&wide}, [&](void* out) {
-    return kernel::ArgExtreme{wide.dtype(), view, largest, wide.data(), static_cast<int64_t*>(out)};
+  const Array values = source.array().astype(widened(x.dtype()));
+  const Array indices = compute(shapes.out_shape, DType::int64, {&values}, [&](void* out) {
+    return kernel::ArgExtreme{values.dtype(), view, which == Extremum::max, values.data(),
+                              static_cast<int64_t*>(out)};
   });
-  return {source, GatherIndices(source.shape(), plan.shape, view, 1, positions)};
+  return {source, GatherIndices(source.shape(), shapes.out_shape, view, /*count=*/1, indices)};
 }
 
-Tensor extreme(const char* name, const Tensor& x, const Axes& axis, bool keepdims, bool largest) {
+Tensor extremum(const char* name, const Tensor& x, const Axes& axis, bool keepdims,
+                Extremum which) {
   const Call call(name);
-  const Winners winners = find_winners(x, axis, keepdims, largest);
-  return gather(name, winners.source, winners.picks);
+  const ArgExtrema found = find_extrema(x, axis, keepdims, which);
+  return gather(name, found.source, found.selection);
 }
 
-Tensor arg_extreme(const char* name, const Tensor& x, std::optional<int64_t> axis, bool keepdims,
-                   bool largest) {
+Tensor arg_extremum(const char* name, const Tensor& x, std::optional<int64_t> axis, bool keepdims,
+                    Extremum which) {
   const Call call(name);
-  const Winners winners = find_winners(x.detach(), axis ? Axes(*axis) : Axes(), keepdims, largest);
-  return constant(name, winners.picks.positions, {x});
+  const ArgExtrema found = find_extrema(x.detach(), axis ? Axes(*axis) : Axes(), keepdims, which);
+  return constant(name, found.selection.indices, {x});
 }
 
 }  // namespace
 
-// One pass for each run of neighbouring axes, from the last. The first pass divides, so that no
-// later one can overflow for want of that.
-Array sum_axes(Array x, const ReductionShapes& plan, double divisor, bool root_of_squares) {
+// The kernel runs once for each run of adjacent reduced axes, from the last. The first pass does
+// the division, so that a partial sum does not overflow where the mean would fit.
+Array sum_axes(Array x, const ReductionShapes& shapes, double divisor, SumKind kind) {
   const DType dtype = is_float(x.dtype()) ? x.dtype() : DType::int64;
-  const auto pass = [&](const Shape& shape, kernel::AxisView view) {
+  const bool root_of_squares = kind == SumKind::root_of_squares;
+  const auto run_pass = [&](const Shape& shape, kernel::AxisView view) {
     x = compute(shape, dtype, {&x}, [&](void* out) {
       return kernel::Sum{x.dtype(), view, x.data(), out, divisor, root_of_squares};
     });
     divisor = 1;
   };
-  if (plan.count == 1 && (divisor != 1 || root_of_squares)) pass(x.shape(), {1, 1, x.size()});
+  // With one element per result the loop runs no pass, but the division and root are still due.
+  if (shapes.count == 1 && (divisor != 1 || root_of_squares)) run_pass(x.shape(), {1, 1, x.size()});
   for (int last = x.shape().rank(); last > 0; --last) {
     int first = last;
     Shape shape = x.shape();
-    while (first > 0 && (plan.listed[first - 1] || shape[first - 1] == 1)) shape[--first] = 1;
-    if (shape != x.shape()) pass(shape, axis_view(x.shape(), first, last));
+    while (first > 0 && (shapes.is_reduced[first - 1] || shape[first - 1] == 1)) shape[--first] = 1;
+    if (shape != x.shape()) run_pass(shape, axis_view(x.shape(), first, last));
   }
-  return x.astype(dtype).reshape(plan.shape);
+  return x.astype(dtype).reshape(shapes.out_shape);
 }
 
-Tensor divided_sum(const char* name, const Tensor& x, const ReductionShapes& plan, double divisor) {
-  return record(name, sum_axes(x.array(), plan, divisor), {x},
-                [kept = plan.kept, before = x.shape(), divisor](const Tensor& g, Needed) {
-                  const Tensor share = divisor == 1 ? g : g / divisor;
-                  return Gradients{broadcast_to(reshape(share, kept), before)};
-                });
+Tensor divided_sum(const char* name, const Tensor& x, const ReductionShapes& shapes,
+                   double divisor) {
+  Array out = sum_axes(x.array(), shapes, divisor, SumKind::plain);
+
+  const auto rule = [keepdims_shape = shapes.keepdims_shape, x_shape = x.shape(), divisor](
+                        const Tensor& g, Needed) {
+    const Tensor scaled = divisor == 1 ? g : g / divisor;
+    return Gradients{broadcast_to(reshape(scaled, keepdims_shape), x_shape)};
+  };
+  return record(name, std::move(out), {x}, rule);
 }
 
 Tensor sum(const Tensor& x, const Axes& axis, bool keepdims) {
@@ -87,31 +102,33 @@ Tensor sum_to(const Tensor& x, const Shape& shape) {
     throw ValueError("", shape, " must broadcast to the shape of ", x, ".");
   }
   Shape axes;
-  for (int back = 1; back <= x.rank(); ++back) {
-    if (back > shape.rank() || shape[-back] != x.shape()[-back]) axes.push_back(-back);
+  for (int from_end = 1; from_end <= x.rank(); ++from_end) {
+    if (from_end > shape.rank() || shape[-from_end] != x.shape()[-from_end])
+      axes.push_back(-from_end);
   }
-  return reshape(sum(x, axes, true), shape);
+  return reshape(sum(x, axes, /*keepdims=*/true), shape);
 }
 
 Tensor mean(const Tensor& x, const Axes& axis, bool keepdims) {
   const Call call("mean");
-  const ReductionShapes plan(x, axis, keepdims);
-  plan.check_has_value(x);
+  const ReductionShapes shapes(x, axis, keepdims);
+  shapes.check_not_empty(x);
   const Precision precision = Precision::real(x);
-  return precision.out(divided_sum("mean", precision.in(x), plan, static_cast<double>(plan.count)));
+  return precision.out(
+      divided_sum("mean", precision.in(x), shapes, static_cast<double>(shapes.count)));
 }
 
 Tensor max(const Tensor& x, const Axes& axis, bool keepdims) {
-  return extreme("max", x, axis, keepdims, true);
+  return extremum("max", x, axis, keepdims, Extremum::max);
 }
 Tensor min(const Tensor& x, const Axes& axis, bool keepdims) {
-  return extreme("min", x, axis, keepdims, false);
+  return extremum("min", x, axis, keepdims, Extremum::min);
 }
 Tensor argmax(const Tensor& x, std::optional<int64_t> axis, bool keepdims) {
-  return arg_extreme("argmax", x, axis, keepdims, true);
+  return arg_extremum("argmax", x, axis, keepdims, Extremum::max);
 }
 Tensor argmin(const Tensor& x, std::optional<int64_t> axis, bool keepdims) {
-  return arg_extreme("argmin", x, axis, keepdims, false);
+  return arg_extremum("argmin", x, axis, keepdims, Extremum::min);
 }
 
 }  // namespace pullback

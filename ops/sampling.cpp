@@ -1,3 +1,4 @@
+// `resampler`, `grid_sample` and `splat`, which differ only in the options of one pair of kernels.
 #include "pullback/sampling.h"
 
 #include "core/kernels/sampling.h"
@@ -12,16 +13,23 @@ using kernel::CoordinateSystem;
 using kernel::Filter;
 using kernel::OutOfBounds;
 
-/// Three steps that hold all derivatives of sampling: the sample, its transpose (the splat), and
-/// the slope by the coordinates. Differentiating by a coordinate only raises that axis's order.
+/// Which gradients of a sample to compute.
+struct Wanted {
+  bool image = false, warp = false;
+};
+
+/// Three recorded ops whose pullbacks are written with each other, and so give every derivative:
+/// the sample, its gradient by the image (the splat), and its gradient by the warp. Differentiating
+/// by a coordinate only replaces that axis's tap weights by their next derivative.
 class Sampler {
  public:
-  /// The shapes are checked.
-  Sampler(const Shape& image, const Shape& warp, bool channels_last, Filter filter,
+  /// The caller has checked that the shapes of the image and the warp fit each other.
+  Sampler(const Shape& image, const Shape& warp, DataFormat format, Filter filter,
           OutOfBounds outside, CoordinateSystem frame)
-      : image_(image), warp_(warp) {
+      : image_shape_(image), warp_shape_(warp) {
+    const bool channels_last = format == DataFormat::channels_last;
     const Shape points = warp.part(1, warp.rank() - 1), channels{image[channels_last ? -1 : 1]};
-    values_ = Shape{image[0]} + (channels_last ? points + channels : channels + points);
+    values_shape_ = Shape{image[0]} + (channels_last ? points + channels : channels + points);
     sampling_ = {.rank = image.rank() - 2,
                  .batch = image[0],
                  .channels = channels[0],
@@ -36,81 +44,91 @@ class Sampler {
       check_option("the length of an image's axis", sampling_.size[axis], 0);
     }
     const bool needs_pixels = outside == OutOfBounds::border || outside == OutOfBounds::reflection;
-    if (needs_pixels && image.elements() == 0 && values_.elements() > 0) {
+    if (needs_pixels && image.elements() == 0 && values_shape_.elements() > 0) {
       throw ValueError("an image of shape ", image, " has no pixel to repeat beyond its border.");
     }
   }
 
-  const Shape& values_shape() const { return values_; }
+  const Shape& values_shape() const { return values_shape_; }
 
-  /// Positions need float32 at least, and float64 on an axis too long for float32 to count.
-  Precision precision(Tensors values, const Tensor& warp) {
+  /// Chooses the dtypes for these operands, and sets the kernels' dtype. Call it before the rest.
+  Precision choose_precision(Tensors values, const Tensor& warp) {
     std::vector<Tensor> all(values.begin(), values.end());
     all.push_back(warp);
     Precision precision(all);
-    const auto like_first = [&](const Tensor& x) { return x.dtype() == values[0].dtype(); };
-    if (is_half(values[0].dtype()) && warp.dtype() == DType::float32 &&
+    // A float32 warp does not promote half values, because halves are too coarse for coordinates.
+    const DType first = values[0].dtype();
+    const auto like_first = [&](const Tensor& x) { return x.dtype() == first; };
+    if (is_half(first) && warp.dtype() == DType::float32 &&
         std::all_of(values.begin(), values.end(), like_first)) {
-      precision.result = values[0].dtype();
+      precision.result = first;
     }
-    if (*std::max_element(sampling_.size, sampling_.size + 3) >= 1 << 23) {
-      precision.compute = DType::float64;
-    }
+    // From 2^23 on, a float32 has no fraction bits left for a position between pixels.
+    constexpr int64_t float32_axis_limit = 1 << 23;
+    const int64_t longest_axis = *std::max_element(sampling_.size, sampling_.size + 3);
+    if (longest_axis >= float32_axis_limit) precision.compute = DType::float64;
     sampling_.dtype = precision.compute;
     return precision;
   }
 
   Tensor sample(const char* name, const Tensor& image, const Tensor& warp) const {
-    Array out = compute(values_, sampling_.dtype, {&image.array()}, [&](void* data) {
+    Array out = compute(values_shape_, sampling_.dtype, {&image.array()}, [&](void* data) {
       return kernel::Sample{sampling_, image.array().data(), warp.array().data(), data};
     });
     return record(name, std::move(out), {image, warp},
                   [*this, image = saved_for(warp, image), warp](const Tensor& g, Needed needed) {
-                    return adjoint(image, warp, g, needed[0], needed[1]);
+                    return adjoint(image, warp, g,
+                                   {.image = needed[0] != 0, .warp = needed[1] != 0});
                   });
   }
 
-  /// The splat of `values` and the slope that they weigh, as far as they are wanted.
-  Gradients adjoint(const Tensor& image, const Tensor& warp, const Tensor& values, bool want_splat,
-                    bool want_slope) const {
-    const bool empty = image_.elements() == 0 || values.size() == 0;
-    const auto make = [&](bool wanted, const Shape& shape) {
-      if (!wanted) return Array();
+  /// The gradients {by the image, by the warp} of a sample whose cotangent is `values`. Only that
+  /// by the warp reads `image`, which may otherwise be `none`.
+  Gradients adjoint(const Tensor& image, const Tensor& warp, const Tensor& values,
+                    Wanted wanted) const {
+    const bool empty = image_shape_.elements() == 0 || values.size() == 0;
+    const auto allocate = [&](const Shape& shape) {
       return empty ? Array::full(shape, 0, values.dtype(), values.device())
                    : Array::empty(shape, values.dtype(), values.device());
     };
-    Array splat = make(want_splat, image_), slope = make(want_slope, warp_);
-    if (!empty && (splat || slope)) {
+    Array image_grad = wanted.image ? allocate(image_shape_) : Array();
+    Array warp_grad = wanted.warp ? allocate(warp_shape_) : Array();
+    if (!empty && (image_grad || warp_grad)) {
       launch(values.device(),
              kernel::SampleAdjoint{sampling_, data_or_null(image), warp.array().data(),
-                                   values.array().data(), splat ? splat.mutable_data() : nullptr,
-                                   slope ? slope.mutable_data() : nullptr});
+                                   values.array().data(),
+                                   image_grad ? image_grad.mutable_data() : nullptr,
+                                   warp_grad ? warp_grad.mutable_data() : nullptr});
     }
-    return {splat ? record_splat(splat, warp, values) : none,
-            slope ? record_slope(slope, image, warp, values) : none};
+    return {image_grad ? record_splat(image_grad, warp, values) : none,
+            warp_grad ? record_warp_grad(warp_grad, image, warp, values) : none};
   }
 
  private:
   Tensor record_splat(const Array& out, const Tensor& warp, const Tensor& values) const {
     return record("splat", out, {values, warp},
                   [*this, warp, values = saved_for(warp, values)](const Tensor& g, Needed needed) {
-                    return Gradients{needed[0] ? sample("sample", g, warp) : none,
-                                     needed[1] ? adjoint(g, warp, values, false, true)[1] : none};
+                    return Gradients{
+                        needed[0] ? sample("sample", g, warp) : none,
+                        needed[1] ? adjoint(g, warp, values, {.warp = true})[1] : none};
                   });
   }
 
-  Tensor record_slope(const Array& out, const Tensor& image, const Tensor& warp,
-                      const Tensor& values) const {
+  /// Coordinate `axis` of the warp's gradient is the sum over channels of `values` times a sample
+  /// whose weights are differentiated along that axis. So its pullback is that of such a sample.
+  Tensor record_warp_grad(const Array& out, const Tensor& image, const Tensor& warp,
+                          const Tensor& values) const {
     const auto rule = [*this, image, warp, values](const Tensor& g, Needed needed) {
-      Gradients sums(3);
+      Gradients sums(3);  // by image, warp and values
+      const Wanted wanted{.image = needed[0] != 0, .warp = needed[1] != 0};
       for (int axis = 0; axis < sampling_.rank; ++axis) {
-        Sampler raised = *this;
-        ++raised.sampling_.order[axis];
+        Sampler derivative = *this;
+        ++derivative.sampling_.order[axis];
         const Tensor weight = reshape(slice(g, -1, axis, axis + 1),
-                                      values_.with(sampling_.channels_last ? -1 : 1, 1));
-        Gradients terms = raised.adjoint(image, warp, values * weight, needed[0], needed[1]);
-        terms.push_back(needed[2] ? raised.sample("sample", image, warp) * weight : none);
-        for (size_t i = 0; i < 3; ++i) sums[i] = sums[i] ? sums[i] + terms[i] : terms[i];
+                                      values_shape_.with(sampling_.channels_last ? -1 : 1, 1));
+        Gradients terms = derivative.adjoint(image, warp, values * weight, wanted);
+        terms.push_back(needed[2] ? derivative.sample("sample", image, warp) * weight : none);
+        for (size_t i = 0; i < sums.size(); ++i) sums[i] = sums[i] ? sums[i] + terms[i] : terms[i];
       }
       return sums;
     };
@@ -118,9 +136,25 @@ class Sampler {
   }
 
   kernel::Sampling sampling_;
-  Shape image_, warp_, values_;
+  Shape image_shape_, warp_shape_, values_shape_;
 };
 
+OutOfBounds to_kernel(Boundary boundary) {
+  if (boundary == Boundary::zeros) return OutOfBounds::zeros;
+  return boundary == Boundary::interior ? OutOfBounds::interior : OutOfBounds::border;
+}
+
+OutOfBounds to_kernel(Padding padding) {
+  if (padding == Padding::zeros) return OutOfBounds::zeros;
+  return padding == Padding::border ? OutOfBounds::border : OutOfBounds::reflection;
+}
+
+Filter to_kernel(Mode mode) {
+  if (mode == Mode::bilinear) return Filter::linear;
+  return mode == Mode::nearest ? Filter::nearest : Filter::cubic;
+}
+
+/// Checks the warp, and gives the sampler of `resampler` and `splat`, whose coordinates are pixels.
 Sampler pixel_sampler(const Shape& image, const Tensor& warp, const ResamplerOptions& options) {
   const int64_t rank = image.rank() - 2;
   if (warp.rank() < 2 || warp.shape()[0] != image[0] || warp.shape()[-1] != rank) {
@@ -130,11 +164,8 @@ Sampler pixel_sampler(const Shape& image, const Tensor& warp, const ResamplerOpt
         warp, ".",
         on_axis_1 ? " If the coordinates are on axis 1, move it last with permute_dims." : "");
   }
-  const OutOfBounds outside = options.boundary == Boundary::zeros      ? OutOfBounds::zeros
-                              : options.boundary == Boundary::interior ? OutOfBounds::interior
-                                                                       : OutOfBounds::border;
-  return {image,          warp.shape(), options.data_format == DataFormat::channels_last,
-          Filter::linear, outside,      CoordinateSystem::pixels};
+  return Sampler(image, warp.shape(), options.data_format, Filter::linear,
+                 to_kernel(options.boundary), CoordinateSystem::pixels);
 }
 
 void check_image(const char* name, const Tensor& image, DataFormat format) {
@@ -145,8 +176,8 @@ void check_image(const char* name, const Tensor& image, DataFormat format) {
                    ", but is ", image, ". Add a missing axis with expand_dims.");
 }
 
-Tensor run(const char* name, Sampler sampler, const Tensor& image, const Tensor& warp) {
-  const Precision precision = sampler.precision({image}, warp);
+Tensor sample_op(const char* name, Sampler sampler, const Tensor& image, const Tensor& warp) {
+  const Precision precision = sampler.choose_precision({image}, warp);
   return precision.out(sampler.sample(name, precision.in(image), precision.in(warp)));
 }
 
@@ -155,7 +186,7 @@ Tensor run(const char* name, Sampler sampler, const Tensor& image, const Tensor&
 Tensor resampler(const Tensor& data, const Tensor& warp, const ResamplerOptions& options) {
   const Call call("resampler");
   check_image("data", data, options.data_format);
-  return run("resampler", pixel_sampler(data.shape(), warp, options), data, warp);
+  return sample_op("resampler", pixel_sampler(data.shape(), warp, options), data, warp);
 }
 
 ResamplerGradients resampler_grad(const Tensor& data, const Tensor& warp,
@@ -165,10 +196,10 @@ ResamplerGradients resampler_grad(const Tensor& data, const Tensor& warp,
   Sampler sampler = pixel_sampler(data.shape(), warp, {});
   check_shape("grad_output", grad_output, sampler.values_shape(),
               "the shape of resampler's result");
-  const Precision precision = sampler.precision({data, grad_output}, warp);
+  const Precision precision = sampler.choose_precision({data, grad_output}, warp);
 
   const Gradients both = sampler.adjoint(precision.in(data), precision.in(warp),
-                                         precision.in(grad_output), true, true);
+                                         precision.in(grad_output), {.image = true, .warp = true});
   return {precision.out(both[0]), astype(both[1], promote(precision.result, warp.dtype()))};
 }
 
@@ -178,17 +209,17 @@ Tensor splat(const Tensor& values, const Tensor& warp, const Shape& size, DataFo
     throw ValueError("size must be (H, W) or (D, H, W), but is ", size, ".");
   }
   const bool channels_last = data_format == DataFormat::channels_last;
-  const char* form = channels_last ? "[N, ..., C]" : "[N, C, ...]";
-  if (values.rank() < 2) throw ValueError("values must be ", form, ", but is ", values, ".");
+  const char* layout = channels_last ? "[N, ..., C]" : "[N, C, ...]";
+  if (values.rank() < 2) throw ValueError("values must be ", layout, ", but is ", values, ".");
   const Shape batch{values.shape()[0]}, channels{values.shape()[channels_last ? -1 : 1]};
   const Shape image = batch + (channels_last ? size + channels : channels + size);
-  image.elements();
+  image.elements();  // throws if a length is negative or the image is too large
   Sampler sampler = pixel_sampler(image, warp, {.data_format = data_format});
-  check_shape("values", values, sampler.values_shape(), text(form, " for warp ", warp));
-  const Precision precision = sampler.precision({values}, warp);
+  check_shape("values", values, sampler.values_shape(), text(layout, " for warp ", warp));
+  const Precision precision = sampler.choose_precision({values}, warp);
 
   return precision.out(
-      sampler.adjoint(none, precision.in(warp), precision.in(values), true, false)[0]);
+      sampler.adjoint(none, precision.in(warp), precision.in(values), {.image = true})[0]);
 }
 
 Tensor grid_sample(const Tensor& input, const Tensor& grid, const GridSampleOptions& options) {
@@ -208,16 +239,11 @@ Tensor grid_sample(const Tensor& input, const Tensor& grid, const GridSampleOpti
                      ". To share one grid, use broadcast_to.");
   }
 
-  const Filter filter = options.mode == Mode::bilinear  ? Filter::linear
-                        : options.mode == Mode::nearest ? Filter::nearest
-                                                        : Filter::cubic;
-  const OutOfBounds outside = options.padding_mode == Padding::zeros    ? OutOfBounds::zeros
-                              : options.padding_mode == Padding::border ? OutOfBounds::border
-                                                                        : OutOfBounds::reflection;
   const CoordinateSystem frame =
       options.align_corners ? CoordinateSystem::centres : CoordinateSystem::edges;
-  return run("grid_sample", {input.shape(), grid.shape(), false, filter, outside, frame}, input,
-             grid);
+  const Sampler sampler(input.shape(), grid.shape(), DataFormat::channels_first,
+                        to_kernel(options.mode), to_kernel(options.padding_mode), frame);
+  return sample_op("grid_sample", sampler, input, grid);
 }
 
 }  // namespace pullback

@@ -7,45 +7,40 @@
 
 namespace pullback {
 
-/// Which elements of an array of shape `from` make up one of shape `to`.
+/// Which elements a gather reads. With the input seen as `axis`, [outer, length, inner], and the
+/// output as [outer, count, inner]: output[o, j, i] = input[o, indices[o, j, i], i].
 struct GatherIndices final : Selection {
-  /// `positions` are checked, and dense [outer, count, inner].
-  GatherIndices(const Shape& from, const Shape& to, kernel::AxisView axis, int64_t count,
-                Array positions)
-      : from(from),
-        to(to),
-        axis(axis),
-        positions(std::move(positions)),
-        view{this->positions.dtype(), count, count * axis.inner, axis.inner, 1,
-             this->positions.data()},
-        most_repeats(count) {}
-  /// The same for positions [count] that all axis share.
-  static GatherIndices shared(const Shape& from, const Shape& to, kernel::AxisView axis,
-                              Array positions);
+  /// `indices` are dense [outer, count, inner], and already checked to be in range.
+  GatherIndices(const Shape& input_shape, const Shape& output_shape, kernel::AxisView axis,
+                int64_t count, Array indices);
+  /// For indices [count] that are the same for every o and i.
+  static GatherIndices shared(const Shape& input_shape, const Shape& output_shape,
+                              kernel::AxisView axis, Array indices);
 
   bool is_shared() const { return view.inner_stride == 0; }
   bool joins(const Selection& other) const override;
   Tensor scatter(std::span<const Piece> pieces) const override;
 
-  Shape from, to;
+  Shape input_shape, output_shape;
   kernel::AxisView axis;
-  Array positions;
-  kernel::Positions view;
-  int64_t most_repeats;  // how often one element can be picked
+  Array indices;
+  kernel::Positions view;  // `indices`, as kernels take them
+  int64_t max_repeats;     // the most times that one input element can be read
 };
 
-Tensor gather(const char* name, const Tensor& x, const GatherIndices& picks);
-/// Records `out`, which a kernel has already gathered from x.
-Tensor record_gather(const char* name, Array out, const Tensor& x, const GatherIndices& picks);
+/// Launches the gather from x, and records it as `name`. To record a result that another kernel has
+/// already gathered, as max pooling does, use `record_selection`.
+Tensor gather(const char* name, const Tensor& x, const GatherIndices& selection);
 
-// An element's offset is its place in row-major order. Picking by offsets costs as much as the
-// result, however large x is.
+// An element's offset is its index in the flattened array. A gather by offsets takes time in
+// proportion to the result, however large x is.
 
-/// Checked `indices` along an axis of that length, as int64 that count from its start.
+/// Checks `indices` against an axis of that length, and returns them as non-negative int64.
 Tensor checked_positions(const Tensor& indices, int64_t length);
-/// The offsets of elements that lie `strides` apart, in a shape that broadcasts to `shape`.
+/// offsets[i, j, ...] = i * strides[0] + j * strides[1] + ... over `shape`. An axis of stride 0 has
+/// length 1 in the result, and is left to broadcasting.
 Tensor strided_offsets(const Shape& shape, const Shape& strides, Device device);
-/// The elements of x at checked offsets, in the shape of those.
+/// The elements of x at `offsets`, which are known to be in range. The result has their shape.
 Tensor take_offsets(const char* name, const Tensor& x, const Tensor& offsets);
 
 }  // namespace pullback

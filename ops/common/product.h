@@ -10,54 +10,59 @@ namespace pullback {
 
 using kernel::Missing;
 
-/// op(a) op(b) for float32 or float64 matrices, where op transposes if asked. Leading axes
-/// broadcast.
-Tensor matrix_product(const Tensor& a, bool transpose_a, const Tensor& b, bool transpose_b);
+/// Whether an operand of a matrix product is transposed first.
+enum class Transpose { no, yes };
+
+/// The recorded product of float32 or float64 matrices. Leading axes broadcast.
+Tensor matrix_product(const Tensor& a, Transpose transpose_a, const Tensor& b,
+                      Transpose transpose_b);
 
 /// One value for each array of a product.
 template <class T>
 struct PerArray {
   T& operator[](Missing which) {
-    return which == Missing::first ? first : which == Missing::second ? second : output;
+    if (which == Missing::first) return first;
+    return which == Missing::second ? second : output;
   }
 
   T first, second, output;
 };
 
-/// A kernel that has `kernel::ProductArrays`, with all its other fields set.
+/// One call's product: its kernel and shapes, from which any of the three arrays can be computed.
 template <class Kernel>
 struct Product {
-  const char* name;
-  Kernel kernel;
+  const char* name;  // of the recorded op; the gradients add "_grad"
+  Kernel kernel;     // with every field set but `arrays`
   PerArray<Shape> shapes;
-  Array indices = {};  // keeps alive any table that the kernel points to
+  Array indices = {};  // keeps alive any index array that the kernel points to
 
   /// Computes and records the missing array. `a` and `b` are the other two, in the order first,
   /// second, output.
   Tensor compute(Missing missing, const Tensor& a, const Tensor& b) const {
     const Missing role_a = missing == Missing::first ? Missing::second : Missing::first;
     const Missing role_b = missing == Missing::output ? Missing::second : Missing::output;
-    Product next = *this;
-    Array out = pullback::compute(
-        next.shapes[missing], a.dtype(), {&a.array(), &b.array(), &indices}, [&](void* result) {
-          PerArray<const void*> data{};
-          data[role_a] = a.array().data();
-          data[role_b] = b.array().data();
-          Kernel k = kernel;
-          k.arrays = {a.dtype(), missing, data.first, data.second, data.output, result};
-          return k;
-        });
+    Product for_gradient = *this;
+    Array out = pullback::compute(for_gradient.shapes[missing], a.dtype(),
+                                  {&a.array(), &b.array(), &indices}, [&](void* result) {
+                                    PerArray<const void*> data{};
+                                    data[role_a] = a.array().data();
+                                    data[role_b] = b.array().data();
+                                    Kernel k = kernel;
+                                    k.arrays = {a.dtype(),   missing,     data.first,
+                                                data.second, data.output, result};
+                                    return k;
+                                  });
 
     // Flex moments are linear in the positions but for a constant term, whose derivative is 0.
     if constexpr (requires { kernel.constant; }) {
-      if (missing == Missing::second) next.kernel.constant = 0;
+      if (missing == Missing::second) for_gradient.kernel.constant = 0;
     }
-    const auto rule = [next, missing, role_a, role_b, a = saved_for(b, a), b = saved_for(a, b)](
-                          const Tensor& g, Needed needed) {
+    const auto rule = [for_gradient, missing, role_a, role_b, a = saved_for(b, a),
+                       b = saved_for(a, b)](const Tensor& g, Needed needed) {
       // The cotangent takes the place of the array that was missing.
       const auto gradient = [&](Missing wanted, const Tensor& other, Missing role_other) {
-        return missing < role_other ? next.compute(wanted, g, other)
-                                    : next.compute(wanted, other, g);
+        return missing < role_other ? for_gradient.compute(wanted, g, other)
+                                    : for_gradient.compute(wanted, other, g);
       };
       return Gradients{needed[0] ? gradient(role_a, b, role_b) : none,
                        needed[1] ? gradient(role_b, a, role_a) : none};

@@ -8,29 +8,33 @@ namespace pullback {
 
 /// The shapes of a reduction of x over some axes.
 struct ReductionShapes {
-  ReductionShapes(const Tensor& x, const Axes& axis, bool keepdims) : listed(axis.of(x)) {
+  ReductionShapes(const Tensor& x, const Axes& axis, bool keepdims) : is_reduced(axis.of(x)) {
     for (int i = 0; i < x.rank(); ++i) {
-      kept.push_back(listed[i] ? 1 : x.shape()[i]);
-      if (keepdims || !listed[i]) shape.push_back(kept[i]);
-      if (listed[i]) count *= x.shape()[i];
+      keepdims_shape.push_back(is_reduced[i] ? 1 : x.shape()[i]);
+      if (keepdims || !is_reduced[i]) out_shape.push_back(keepdims_shape[i]);
+      if (is_reduced[i]) count *= x.shape()[i];
     }
   }
 
-  void check_has_value(const Tensor& x) const {
-    if (count > 0 || shape.elements() == 0) return;
+  /// Throws if a result would come from no elements, which leaves a mean or a maximum undefined.
+  void check_not_empty(const Tensor& x) const {
+    if (count > 0 || out_shape.elements() == 0) return;
     throw ValueError("there is no value for an empty axis, which ", x, " has.");
   }
 
-  std::array<bool, max_rank> listed;
-  Shape kept, shape;  // the result's shape with its axes of length 1, and as asked for
-  int64_t count = 1;  // elements per result
+  std::array<bool, max_rank> is_reduced;  // for each axis of x
+  Shape keepdims_shape;                   // x's shape, with 1 for each reduced axis
+  Shape out_shape;                        // the result's
+  int64_t count = 1;                      // how many elements of x make one of the result
 };
 
-/// The sum of x, or the root of the sum of its squares, over `divisor`. It records nothing.
-Array sum_axes(Array x, const ReductionShapes& plan, double divisor = 1,
-               bool root_of_squares = false);
+enum class SumKind { plain, root_of_squares };
 
-/// The sum of x over `divisor`, as one step called `name`. x is not a half.
-Tensor divided_sum(const char* name, const Tensor& x, const ReductionShapes& plan, double divisor);
+/// sum(x) / divisor, or sqrt(sum(x^2)) / divisor. It records nothing.
+Array sum_axes(Array x, const ReductionShapes& shapes, double divisor, SumKind kind);
+
+/// sum(x) / divisor, recorded as one op called `name`. x is not a half.
+Tensor divided_sum(const char* name, const Tensor& x, const ReductionShapes& shapes,
+                   double divisor);
 
 }  // namespace pullback

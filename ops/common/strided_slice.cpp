@@ -16,8 +16,8 @@ Array strided_copy(const Array& x, const Shape& shape, const Shape& strides, int
   });
 }
 
-StridedSlice::StridedSlice(const Shape& whole)
-    : whole(whole), shape(whole), strides(dense_strides(whole)) {}
+StridedSlice::StridedSlice(const Shape& array_shape)
+    : array_shape(array_shape), shape(array_shape), strides(dense_strides(array_shape)) {}
 
 StridedSlice& StridedSlice::narrow(int axis, int64_t first, int64_t count, int64_t step) {
   offset += count > 0 ? first * strides[axis] : 0;
@@ -29,18 +29,23 @@ StridedSlice& StridedSlice::narrow(int axis, int64_t first, int64_t count, int64
 StridedSlice& StridedSlice::slice(int axis, std::optional<int64_t> start,
                                   std::optional<int64_t> stop, int64_t step) {
   if (step == 0) throw ValueError("the step must not be 0.");
-  const int64_t length = shape[axis], low = step > 0 ? 0 : -1, high = length + low;
-  step = std::clamp(step, -length - 1, length + 1);
-  const auto clamped = [&](int64_t end) {
-    return std::clamp(end < 0 ? end + length : end, low, high);
+  const int64_t length = shape[axis];
+  const bool forwards = step > 0;
+  step = std::clamp(step, -length - 1, length + 1);  // A longer step picks the same elements.
+  // The ends lie in [0, length] going forwards, and in [-1, length - 1] going backwards.
+  const int64_t low = forwards ? 0 : -1, high = length + low;
+  const auto resolve = [&](std::optional<int64_t> end, int64_t by_default) {
+    return end ? std::clamp(*end < 0 ? *end + length : *end, low, high) : by_default;
   };
-  const int64_t first = start ? clamped(*start) : step > 0 ? low : high;
-  const int64_t last = stop ? clamped(*stop) : step > 0 ? high : low;
-  const int64_t count = kernel::ceil_div(step > 0 ? last - first : first - last, std::abs(step));
+  const int64_t first = resolve(start, forwards ? low : high);
+  const int64_t last = resolve(stop, forwards ? high : low);
+  const int64_t count = kernel::ceil_div(forwards ? last - first : first - last, std::abs(step));
   return narrow(axis, first, std::max<int64_t>(count, 0), step);
 }
 
-bool StridedSlice::is_whole() const { return shape == whole && strides == dense_strides(whole); }
+bool StridedSlice::is_whole() const {
+  return shape == array_shape && strides == dense_strides(array_shape);
+}
 
 Array StridedSlice::copy_from(const Array& array) const {
   return strided_copy(array, shape, strides, offset);
@@ -58,8 +63,8 @@ Tensor StridedSlice::read(const char* name, const Tensor& x) const {
   return record_selection(name, copy_from(x.array()), x, *this);
 }
 
-Tensor StridedSlice::place(const Tensor& values, Scalar blank) const {
-  Array out = Array::full(whole, blank, values.dtype(), values.device());
+Tensor StridedSlice::place(const Tensor& values, Scalar fill) const {
+  Array out = Array::full(array_shape, fill, values.dtype(), values.device());
   copy_into(out, values.array());
   return record("pad", std::move(out), {values},
                 [*this](const Tensor& g, Needed) { return Gradients{read("slice", g)}; });
@@ -69,26 +74,28 @@ bool StridedSlice::joins(const Selection& other) const {
   return dynamic_cast<const StridedSlice*>(&other) != nullptr;
 }
 
+// The slices may overlap, so each cotangent is added to what is already in its place.
 Tensor StridedSlice::scatter(std::span<const Piece> pieces) const {
   if (pieces.size() == 1) return place(pieces[0].cotangent);
   const Precision precision({pieces[0].cotangent});
-  Array sum = Array::full(whole, 0, precision.compute, pieces[0].cotangent.device());
-  std::vector<std::shared_ptr<const StridedSlice>> parts;
+  Array sum = Array::full(array_shape, 0, precision.compute, pieces[0].cotangent.device());
+  std::vector<std::shared_ptr<const StridedSlice>> slices;
   std::vector<Tensor> terms;
   for (const Piece& piece : pieces) {
-    const StridedSlice& part =
-        *parts.emplace_back(std::static_pointer_cast<const StridedSlice>(piece.selection));
+    const auto each = std::static_pointer_cast<const StridedSlice>(piece.selection);
+    slices.push_back(each);
     terms.push_back(precision.in(piece.cotangent));
-    part.copy_into(sum, (Tensor(part.copy_from(sum)) + terms.back().detach()).array());
+    each->copy_into(sum, (Tensor(each->copy_from(sum)) + terms.back().detach()).array());
   }
-  return precision.out(
-      record("pad", std::move(sum), terms, [parts](const Tensor& g, Needed needed) {
-        Gradients out(parts.size());
-        for (size_t i = 0; i < out.size(); ++i) {
-          if (needed[i]) out[i] = parts[i]->read("slice", g);
-        }
-        return out;
-      }));
+
+  auto rule = [slices](const Tensor& g, Needed needed) {
+    Gradients gradients(slices.size());
+    for (size_t i = 0; i < slices.size(); ++i) {
+      if (needed[i]) gradients[i] = slices[i]->read("slice", g);
+    }
+    return gradients;
+  };
+  return precision.out(record("pad", std::move(sum), terms, std::move(rule)));
 }
 
 }  // namespace pullback

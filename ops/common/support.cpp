@@ -8,8 +8,8 @@
 
 namespace pullback {
 
-int checked_axis(int64_t axis, const Tensor& x, int extra) {
-  const int count = x.rank() + extra;
+int checked_axis(int64_t axis, const Tensor& x, int new_axes) {
+  const int count = x.rank() + new_axes;
   if (count == 0) throw ValueError("", x, " has no axes, but axis ", axis, " was given.");
   if (axis < -count || axis >= count) {
     throw ValueError("the axis must be from ", -count, " to ", count - 1, " for ", x, ", but is ",
@@ -18,24 +18,27 @@ int checked_axis(int64_t axis, const Tensor& x, int extra) {
   return static_cast<int>(axis < 0 ? axis + count : axis);
 }
 
-void check_option(const char* name, int64_t value, int64_t least, int64_t most) {
-  if (value < least) throw ValueError(name, " must be at least ", least, ", but is ", value, ".");
-  if (value > most) throw ValueError(name, " must be at most ", most, ", but is ", value, ".");
+void check_option(const char* name, int64_t value, int64_t low, int64_t high) {
+  if (value < low) throw ValueError(name, " must be at least ", low, ", but is ", value, ".");
+  if (value > high) throw ValueError(name, " must be at most ", high, ", but is ", value, ".");
 }
 
 void check_finite(const char* name, double value) {
   if (!std::isfinite(value)) throw ValueError(name, " must be finite, but is ", value, ".");
 }
 
-void check_shape(const char* name, const Tensor& x, const Shape& form, std::string_view words) {
+void check_shape(const char* name, const Tensor& x, const Shape& expected,
+                 std::string_view description) {
   const auto fits = [](int64_t wanted, int64_t length) { return wanted < 0 || wanted == length; };
-  if (std::equal(form.begin(), form.end(), x.shape().begin(), x.shape().end(), fits)) return;
+  if (std::equal(expected.begin(), expected.end(), x.shape().begin(), x.shape().end(), fits))
+    return;
   std::string lengths;
-  for (const int64_t length : form) {
+  for (const int64_t length : expected) {
     lengths += text(lengths.empty() ? "" : ", ", length < 0 ? "any" : to_text(length));
   }
-  const bool any_fixed = std::any_of(form.begin(), form.end(), [](int64_t n) { return n >= 0; });
-  throw ValueError(name, " must be ", words, any_fixed ? text(", here [", lengths, "]") : "",
+  const bool any_fixed =
+      std::any_of(expected.begin(), expected.end(), [](int64_t n) { return n >= 0; });
+  throw ValueError(name, " must be ", description, any_fixed ? text(", here [", lengths, "]") : "",
                    ", but is ", x, ".");
 }
 
@@ -43,13 +46,14 @@ Array checked_indices(const char* name, const Tensor& indices, int64_t low, int6
   if (!is_integer(indices.dtype())) {
     throw TypeError(name, " must be int32 or int64, but is ", indices, ". Convert it with astype.");
   }
-  Array own = unshared(indices.array());
-  int64_t offset = -1;
+  Array private_copy = unshared(indices.array());
+  int64_t offset = -1;  // of the first index that is out of range
   if (indices.size() > 0) {
-    launch(indices.device(),
-           kernel::FindOutside{indices.dtype(), indices.size(), low, high, own.data(), &offset});
+    launch(indices.device(), kernel::FindOutside{indices.dtype(), indices.size(), low, high,
+                                                 private_copy.data(), &offset});
   }
-  if (offset < 0) return own;
+  if (offset < 0) return private_copy;
+
   const int64_t value = indices.to_vector<int64_t>()[offset];
   Shape position = indices.shape();
   for (int axis = position.rank() - 1; axis >= 0; --axis) {
@@ -74,13 +78,13 @@ Device common_device(Tensors xs) {
 
 Shape broadcast_shapes(const Shape& a, const Shape& b) {
   Shape out = a.rank() >= b.rank() ? a : b;
-  for (int back = 1; back <= std::min(a.rank(), b.rank()); ++back) {
-    if (a[-back] != b[-back] && a[-back] != 1 && b[-back] != 1) {
+  for (int from_end = 1; from_end <= std::min(a.rank(), b.rank()); ++from_end) {
+    if (a[-from_end] != b[-from_end] && a[-from_end] != 1 && b[-from_end] != 1) {
       throw ValueError("shapes ", a, " and ", b,
                        " do not broadcast: counted from the last axis, "
                        "lengths must be equal or 1.");
     }
-    out[-back] = a[-back] == 1 ? b[-back] : a[-back];
+    out[-from_end] = a[-from_end] == 1 ? b[-from_end] : a[-from_end];
   }
   return out;
 }

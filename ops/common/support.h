@@ -11,28 +11,36 @@ namespace pullback {
 
 // ---- Checks ----
 
-/// The axis of `x` that `axis` names. `extra` more are allowed, for ops that add axes.
-int checked_axis(int64_t axis, const Tensor& x, int extra = 0);
+/// `axis` counted from the start, after checking that x has it. An op that adds axes to x gives
+/// their number as `new_axes`.
+int checked_axis(int64_t axis, const Tensor& x, int new_axes = 0);
 
-/// The most for an integer option, so that index arithmetic cannot overflow.
+/// The default limit of an integer option. A product of two such values still fits an int64.
 inline constexpr int64_t largest_option = INT32_MAX;
-void check_option(const char* name, int64_t value, int64_t least, int64_t most = largest_option);
+/// Throws unless low <= value <= high.
+void check_option(const char* name, int64_t value, int64_t low, int64_t high = largest_option);
 void check_finite(const char* name, double value);
 
-/// `x` must match `form`, which lists a length for each axis or -1 for any. `words` spells it out.
-void check_shape(const char* name, const Tensor& x, const Shape& form, std::string_view words);
+/// In a shape that `check_shape` expects, an axis that may have any length.
+inline constexpr int64_t any_length = -1;
+/// Throws unless x has the `expected` shape. The message says "`name` must be `description`".
+void check_shape(const char* name, const Tensor& x, const Shape& expected,
+                 std::string_view description);
 
-/// Checks that `indices` are integers from `low` to `high`, and gives them in memory that nobody
-/// else can change. It waits for their device.
+/// Checks that `indices` are integers in [low, high], and returns them in memory that nobody else
+/// can change. It waits for their device.
 Array checked_indices(const char* name, const Tensor& indices, int64_t low, int64_t high);
 
-/// The device of all the tensors but those that are `none`.
+/// The device that the tensors are on, ignoring any that is `none`. Throws if they differ.
 Device common_device(Tensors xs);
+/// The shape that both broadcast to, by NumPy's rule. Throws if there is none.
 Shape broadcast_shapes(const Shape& a, const Shape& b);
+/// The later of the two in the order of `DType`, except that float16 with bfloat16 is float32.
 DType promote(DType a, DType b);
 
 // ---- Precision ----
 
+/// The dtype that kernels compute in: float32 for a half, and otherwise the dtype itself.
 constexpr DType widened(DType dtype) { return is_half(dtype) ? DType::float32 : dtype; }
 
 /// A public op passes its inputs through `in` and its result through `out`. Both are recorded
@@ -44,39 +52,42 @@ struct Precision {
   static Precision real(const Tensor& x);
   explicit Precision(DType result) : result(result), compute(widened(result)) {}
 
+  /// x cast to `compute`. `none` stays `none`.
   Tensor in(const Tensor& x) const;
+  /// y cast to `result`.
   Tensor out(const Tensor& y) const;
 
-  DType result, compute;
+  DType result, compute;  // the dtypes that the user gets, and that the kernel runs in
 };
 
 // ---- Launching ----
 
-/// A new array on the operands' device, filled by the kernel `make(its data)`. Kernels never see an
-/// empty array: where an operand is empty the result is a sum of nothing, and so zeros.
+/// Allocates a result on the operands' device, and launches `make_kernel(its data pointer)` to fill
+/// it. Kernels never see an empty array: if an operand is empty, the result is an empty sum, so 0.
 template <class MakeKernel>
 Array compute(const Shape& shape, DType dtype, std::initializer_list<const Array*> operands,
-              const MakeKernel& make) {
+              const MakeKernel& make_kernel) {
   const Device device = (*operands.begin())->device();
   for (const Array* operand : operands) {
     if (*operand && operand->size() == 0) return Array::full(shape, 0, dtype, device);
   }
   Array out = Array::empty(shape, dtype, device);
-  if (out.size() > 0) launch(device, make(out.mutable_data()));
+  if (out.size() > 0) launch(device, make_kernel(out.mutable_data()));
   return out;
 }
 
 inline const void* data_or_null(const Tensor& x) { return x ? x.array().data() : nullptr; }
 
-/// The shape as the axes before `first`, those from there up to `last`, and the rest.
+/// The shape as [outer, length, inner], where `length` merges the axes in [first, last).
 inline kernel::AxisView axis_view(const Shape& shape, int first, int last) {
   return {shape.part(0, first).elements(), shape.part(first, last).elements(),
           shape.part(last, shape.rank()).elements()};
 }
 
-/// `x` if the gradient of `reader` will need it, so that a step keeps no more than it must.
-inline Tensor saved_for(const Tensor& reader, const Tensor& x) {
-  return reader.requires_grad() ? x : none;
+/// For a pullback in which only the gradient of `input` reads `value`: `value` if that gradient can
+/// be asked for, and otherwise `none`, so that the tape does not keep it alive.
+inline Tensor saved_for(const Tensor& input, const Tensor& value) {
+  return input.requires_grad() ? value : none;
 }
 
 }  // namespace pullback

@@ -12,14 +12,18 @@ struct CorrelationOptions {
   int64_t kernel_size = 1, max_displacement = 0, stride_1 = 1, stride_2 = 1, pad = 0;
   DataFormat data_format = DataFormat::channels_last;
 
-  /// Throws if no image could make them valid.
+  /// Throws if an option is invalid whatever the size of the images.
   void check() const;
 };
 
 /// FlowNet's correlation. With k, m, s1, s2 and p for the options, r = m / s2 and D = 2r + 1:
 ///
-///   out[n, (u+r) D + v+r, i, j] = the mean over c and dy, dx < k of a[n,c,y,x] b[n,c, y+u s2, x+v
-///   s2] where y = i s1 + m - p + dy and x alike, and i < ceil((H + 2p - 2m - (k-1)) / s1)
+///   out[n, (u + r) D + (v + r), i, j] = mean(a[n, c, y, x] * b[n, c, y + u s2, x + v s2])
+///   y = i s1 + m - p + dy        x = j s1 + m - p + dx
+///
+/// for shifts u and v in [-r, r], where the mean is over the channels c and over dy and dx in [0,
+/// k). There are ceil((H + 2p - 2m - (k - 1)) / s1) rows, and columns likewise. With
+/// `channels_last`, the channel axis of the inputs and of the result comes last.
 Tensor correlation_cost(const Tensor& input_a, const Tensor& input_b,
                         const CorrelationOptions& options);
 /// The shape of that result for inputs of this shape.

@@ -27,7 +27,7 @@ class Operand {
   std::optional<Scalar> number_;
 };
 
-/// Between floats, the gradient is converted back.
+/// The gradient of a cast between floats is cast back.
 Tensor astype(const Tensor& x, DType dtype);
 Tensor to(const Tensor& x, Device device);
 
@@ -44,7 +44,7 @@ Tensor tanh(const Tensor& x);
 Tensor sigmoid(const Tensor& x);
 /// The slope at 0 is 0.
 Tensor relu(const Tensor& x);
-/// The slope is 0 everywhere. `round` takes halves to the even neighbour.
+/// The slope is 0 everywhere. `round` takes a tie such as 2.5 to the even neighbour.
 Tensor floor(const Tensor& x);
 Tensor round(const Tensor& x);
 Tensor isfinite(const Tensor& x);
@@ -53,14 +53,15 @@ Tensor add(const Operand& a, const Operand& b);
 Tensor subtract(const Operand& a, const Operand& b);
 Tensor multiply(const Operand& a, const Operand& b);
 Tensor divide(const Operand& a, const Operand& b);
-/// The slope by the base is 0 where the exponent is 0, and that by the exponent where the base is.
+/// a^b. The derivative by a is 0 where b is 0, and the derivative by b is 0 where a is 0.
 Tensor pow(const Operand& a, const Operand& b);
-/// NaN wins, and on a tie the gradient goes to `a`.
+/// NaN if either operand is. On a tie, the gradient goes to `a`.
 Tensor maximum(const Operand& a, const Operand& b);
 Tensor minimum(const Operand& a, const Operand& b);
-/// On a bound, the gradient goes to `x`.
+/// minimum(maximum(x, min), max). Where x equals a bound, the gradient goes to x.
 Tensor clip(const Tensor& x, const std::optional<Operand>& min = {},
             const std::optional<Operand>& max = {});
+/// a where the bool `condition` is true, and b elsewhere.
 Tensor where(const Tensor& condition, const Operand& a, const Operand& b);
 
 Tensor equal(const Operand& a, const Operand& b);

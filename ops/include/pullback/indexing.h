@@ -14,8 +14,8 @@ Tensor take(const Tensor& x, const Tensor& indices, std::optional<int64_t> axis 
 /// out[i, j, k] = x[i, indices[i, j, k], k] for axis 1. The other axes broadcast.
 Tensor take_along_axis(const Tensor& x, const Tensor& indices, int64_t axis = -1);
 
-/// Python's `x[mask]`: replaces the mask's axes, which start at `axis` of x, by one that lists the
-/// places where it is true.
+/// Python's `x[mask]`. The mask covers the axes of x from `axis` on. The result has one axis in
+/// their place, which lists the elements where the mask is true.
 Tensor take_where(const Tensor& x, const Tensor& mask, int64_t axis = 0);
 
 }  // namespace pullback

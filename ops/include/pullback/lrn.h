@@ -10,20 +10,21 @@ struct LrnOptions {
   double bias = 1, alpha = 1, beta = 0.5;
 };
 
-/// TensorFlow's, along the last axis: y = x S^-beta, where S[j] is bias + alpha times the sum of
+/// TensorFlow's op, along the last axis: y = x S^-beta, where S[j] is bias + alpha times the sum of
 /// x[i]^2 for |i - j| <= depth_radius.
 Tensor lrn(const Tensor& input, const LrnOptions& options = {});
 
-/// g S^-beta - 2 alpha beta x times the window's sum of g y / S. S comes from `input`, and y is
-/// `output` as given.
+/// The gradient of `lrn` for the cotangent g = `grads`, where x is `input` and y is `output`:
+///
+///   g[i] S[i]^-beta - 2 alpha beta x[i] * the sum of g[j] y[j] / S[j] over the window of i
 Tensor lrn_grad(const Tensor& grads, const Tensor& input, const Tensor& output,
                 const LrnOptions& options = {});
 
 struct LocalResponseNormOptions {
   double alpha = 1e-4, beta = 0.75, k = 1;
 };
-/// PyTorch's, along axis 1: alpha is divided by `size`, and the window runs from size / 2 below to
-/// (size - 1) / 2 above.
+/// PyTorch's op, along axis 1: y = x S^-beta, where S[j] is k + alpha / size times the sum of
+/// x[i]^2 for i from j - size / 2 to j + (size - 1) / 2.
 Tensor local_response_norm(const Tensor& input, int64_t size,
                            const LocalResponseNormOptions& options = {});
 

@@ -5,8 +5,9 @@
 
 namespace pullback {
 
-/// The slope at 0 is `negative_slope`.
+/// x where x > 0, and x * negative_slope elsewhere. The slope at 0 is `negative_slope`.
 Tensor leaky_relu(const Tensor& input, double negative_slope = 0.01);
+/// exp(x) / sum(exp(x)) along `dim`, and its logarithm. Neither overflows for large x.
 Tensor softmax(const Tensor& input, int64_t dim = -1);
 Tensor log_softmax(const Tensor& input, int64_t dim = -1);
 
@@ -24,7 +25,7 @@ struct CrossEntropyOptions {
   Reduction reduction = Reduction::mean;
 };
 /// -log_softmax of input [N, C, ...] (or [C]) at the classes in the integer target [N, ...].
-/// Ignored places add nothing to the loss, its gradient or the count that `mean` divides by.
+/// A target of `ignore_index` adds nothing to the loss, its gradient or the divisor of the mean.
 Tensor cross_entropy(const Tensor& input, const Tensor& target,
                      const CrossEntropyOptions& options = {});
 

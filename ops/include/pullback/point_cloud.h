@@ -1,5 +1,6 @@
-// Ops on point clouds: features [B, D, N], position [B, P, N], and a neighborhood [B, K, N] of
-// int32 or int64 point ids, whose first slot is each point's centre.
+// Ops on B clouds of N points each: features [B, D, N] of D channels, position [B, P, N] in P
+// dimensions, and neighborhood [B, K, N], which lists K int32 or int64 point ids for each point.
+// The first of those is called the point's centre.
 #pragma once
 
 #include "pullback/tape.h"
@@ -9,8 +10,8 @@ namespace pullback {
 struct Pooled {
   Tensor output, winner;
 };
-/// Each point's largest neighbour per channel, and that neighbour's id as int32. NaN wins, the
-/// first slot wins a tie, and the gradient goes to the winner.
+/// Per channel, the maximum over each point's neighbours and that neighbour's int32 id, both [B, D,
+/// N]. A NaN counts as the maximum. On a tie the first one listed gets the gradient.
 Pooled flex_pooling(const Tensor& features, const Tensor& neighborhood);
 
 /// With theta [P, Din, Dout], bias [Din, Dout], neighbour j and centre c of point n, let
@@ -26,8 +27,8 @@ Tensor flex_convolution_transpose(const Tensor& features, const Tensor& position
 struct Nearest {
   Tensor neighborhood, distances;
 };
-/// Each point itself, then its k - 1 nearest by (Euclidean distance, id), exactly. Ids are int32.
-/// There is no gradient.
+/// For each point, itself and then its k - 1 nearest others, ordered by Euclidean distance and then
+/// by id. Both results are [B, k, N], and ids are int32. The search is exact, and has no gradient.
 Nearest knn(const Tensor& position, int64_t k);
 
 }  // namespace pullback

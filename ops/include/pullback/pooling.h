@@ -12,14 +12,15 @@ struct MaxPoolOptions {
   std::optional<Pair> stride = {};  // the kernel size by default
   Pair padding = 0, dilation = 1;
 };
-/// NaN wins, and the gradient goes to each window's first winner.
+/// Each window's maximum, which is NaN if it holds one. Padding is ignored. On a tie, the gradient
+/// goes to the first maximum in row-major order.
 Tensor max_pool2d(const Tensor& input, Pair kernel_size, const MaxPoolOptions& options = {});
 
 struct AvgPoolOptions {
   std::optional<Pair> stride = {};  // the kernel size by default
   Pair padding = 0;
 };
-/// Padding counts as zeros.
+/// Each window's sum over the kernel's area, so padding counts as zeros.
 Tensor avg_pool2d(const Tensor& input, Pair kernel_size, const AvgPoolOptions& options = {});
 
 }  // namespace pullback

@@ -1,8 +1,9 @@
 // Reading images and volumes between their pixels.
 //
-// Coordinates list x first. A tap of weight 0 adds nothing, even if it holds inf. A NaN coordinate
-// gives NaN at its output and in its own gradient, and adds nothing to the image's. A half image
-// with float32 coordinates gives a half result.
+// Coordinates list x first. A tap is one of the pixels that a sample interpolates. A tap of weight
+// 0 adds nothing, even if it holds inf. A NaN coordinate gives NaN at its output and in its own
+// gradient, and adds nothing to the image's. A half image with float32 coordinates gives a half
+// result.
 #pragma once
 
 #include "pullback/layout.h"
@@ -19,8 +20,8 @@ struct ResamplerOptions {
 };
 
 /// Linear interpolation of data [B, H, W, C] at warp [B, ..., 2], in pixels, giving [B, ..., C].
-/// Volumes [B, D, H, W, C] take three coordinates. At a whole coordinate the slope is the one on
-/// the right, except at -1, where it is 0.
+/// Volumes [B, D, H, W, C] take three coordinates. At an integer coordinate the slope is that of
+/// the interval to the right, except at -1, where it is 0.
 Tensor resampler(const Tensor& data, const Tensor& warp, const ResamplerOptions& options = {});
 
 struct ResamplerGradients {
