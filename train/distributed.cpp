@@ -1,3 +1,4 @@
+// Data-parallel training, built on one collective operation: a sum over all processes.
 #include "pullback/distributed.h"
 
 #include <cstdlib>
@@ -11,39 +12,45 @@
 namespace pullback::distributed {
 namespace {
 
-enum Action : int64_t { broadcasting, averaging, leaving };
-constexpr const char* action_names[] = {"broadcast_parameters", "average_gradients"};
+enum class Action : int64_t { broadcast, average, leave };
 
-/// What a process is about to do.
-struct Intent {
-  int64_t action, parameters = 0, elements = 0;
+const char* function_name(Action action) {
+  return action == Action::average ? "average_gradients" : "broadcast_parameters";
+}
+
+/// Describes the call that a process is about to make. It is sent as int64 words.
+struct CallSignature {
+  Action action;
+  int64_t parameters = 0, elements = 0;
   uint64_t layout = 0;  // a hash of the shapes and dtypes
-  bool operator==(const Intent&) const = default;
+  bool operator==(const CallSignature&) const = default;
 };
 
-/// Sums in pieces, since MPI counts elements in an int.
+/// `group.all_reduce` in chunks, because MPI counts elements in an int.
 void all_reduce(const Group& group, void* data, int64_t count, DType dtype) {
-  constexpr int64_t piece = 1 << 27;
-  for (int64_t first = 0; first < count; first += piece) {
+  constexpr int64_t chunk = 1 << 27;
+  for (int64_t first = 0; first < count; first += chunk) {
     group.all_reduce(static_cast<char*>(data) + first * item_size(dtype),
-                     static_cast<int>(std::min(piece, count - first)), dtype);
+                     static_cast<int>(std::min(chunk, count - first)), dtype);
   }
 }
 
-/// Everyone's intent. Every call begins with this message, whose length is always the same, so
+/// Every process's signature, by rank. Each call begins with this message of fixed length, so
 /// processes that disagree find out instead of waiting for each other.
-std::vector<Intent> exchange(const Group& group, const Intent& own) {
+std::vector<CallSignature> gather_signatures(const Group& group, const CallSignature& own) {
   if (group.rank < 0 || group.rank >= group.size || !group.all_reduce) {
     throw ValueError("a group needs an all_reduce, and a rank from 0 to its size - 1.");
   }
-  std::vector<Intent> all(group.size);
-  all[group.rank] = own;
-  all_reduce(group, all.data(), group.size * int64_t{sizeof(Intent) / 8}, DType::int64);
+  std::vector<CallSignature> all(group.size);
+  all[group.rank] = own;  // The others are zeros, so the sum gathers them.
+  constexpr int64_t words = sizeof(CallSignature) / sizeof(int64_t);
+  all_reduce(group, all.data(), group.size * words, DType::int64);
   return all;
 }
 
-void agree(const Group& group, Action action, const std::vector<Parameter>& parameters) {
-  Intent own{action, std::ssize(parameters)};
+/// Throws on every process unless all are about to do `action` on parameters of the same layout.
+void check_agreement(const Group& group, Action action, const std::vector<Parameter>& parameters) {
+  CallSignature own{action, std::ssize(parameters)};
   for (const Parameter& parameter : parameters) {
     const Tensor value = parameter.value();
     own.elements += value.size();
@@ -51,15 +58,15 @@ void agree(const Group& group, Action action, const std::vector<Parameter>& para
       own.layout = (own.layout ^ letter) * 0x100000001b3U;  // FNV-1a's step
     }
   }
-  const std::vector<Intent> all = exchange(group, own);
+  const std::vector<CallSignature> all = gather_signatures(group, own);
   for (int rank = 0; rank < group.size; ++rank) {
-    const Intent& other = all[rank];
-    if (other.action == leaving) {
+    const CallSignature& other = all[rank];
+    if (other.action == Action::leave) {
       throw RuntimeError("rank ", rank,
                          " has ended. Every rank must take the same number of steps.");
     }
     if (other.action != action) {
-      throw RuntimeError("rank ", rank, " called ", action_names[other.action == averaging],
+      throw RuntimeError("rank ", rank, " called ", function_name(other.action),
                          " instead. Every rank must make the same calls in the same order.");
     }
     if (other != own) {
@@ -71,30 +78,32 @@ void agree(const Group& group, Action action, const std::vector<Parameter>& para
   }
 }
 
-/// The buffer holds the gradients, and then for each the number of processes that have it.
-void average_in(DType dtype, const std::vector<Parameter>& parameters, const Group& group) {
+/// Averages gradients as `dtype`, with one all-reduce. Its buffer holds all the gradients and then
+/// a 1 or 0 for each, whose sum is the number of processes that have that gradient.
+void average_as(DType dtype, const std::vector<Parameter>& parameters, const Group& group) {
   const Device device = parameters[0].value().device();
-  std::vector<Tensor> pieces;
-  std::vector<float> present;
+  std::vector<Tensor> parts;
+  std::vector<float> has_gradient;
   for (const Parameter& parameter : parameters) {
     const Tensor gradient = parameter.grad();
     const Tensor given = gradient ? gradient.detach() : zeros_like(parameter.value());
-    pieces.push_back(reshape(to(astype(given, dtype), device), {given.size()}));
-    present.push_back(gradient ? 1 : 0);
+    parts.push_back(reshape(to(astype(given, dtype), device), {given.size()}));
+    has_gradient.push_back(gradient ? 1 : 0);
   }
   const int64_t count = std::ssize(parameters);
-  pieces.push_back(astype(tensor(present, {count}, device), dtype));
+  parts.push_back(astype(tensor(has_gradient, {count}, device), dtype));
 
-  Array flat = concat(pieces).array().to(Device());  // new, so that it may be written
+  Array flat = concat(parts).array().to(Device());  // new, so that it may be written
   all_reduce(group, flat.mutable_data(), flat.size(), dtype);
-  present = slice(Tensor(flat), 0, -count).to_vector<float>();
+  has_gradient = slice(Tensor(flat), 0, -count).to_vector<float>();
   const Tensor means = to(Tensor(flat), device) / group.size;
 
   int64_t first = 0;
   for (int64_t i = 0; i < count; ++i) {
     const Tensor value = parameters[i].value();
     const Tensor mean = reshape(slice(means, 0, first, first + value.size()), value.shape());
-    if (present[i] > 0) parameters[i].set_grad(to(astype(mean, value.dtype()), value.device()));
+    if (has_gradient[i] > 0)
+      parameters[i].set_grad(to(astype(mean, value.dtype()), value.device()));
     first += value.size();
   }
 }
@@ -115,9 +124,9 @@ bool has_launcher() {
 }
 
 void check_world_size(int size) {
-  const auto check = [&](const char* name, int if_alone) {
+  const auto check = [&](const char* name, int value_if_alone) {
     const char* value = std::getenv(name);
-    if (size > 1 || value == nullptr || std::strtol(value, nullptr, 10) <= if_alone) return;
+    if (size > 1 || value == nullptr || std::strtol(value, nullptr, 10) <= value_if_alone) return;
     throw RuntimeError("distributed: ", name, " is ", value, ", but MPI sees only this process. ",
                        "Start the program with the launcher of the MPI library that it uses.");
   };
@@ -126,11 +135,12 @@ void check_world_size(int size) {
 }
 
 void broadcast_parameters(const std::vector<Parameter>& parameters, const Group& group) {
-  const Call call(action_names[broadcasting]);
+  const Call call(function_name(Action::broadcast));
   if (group.size == 1) return;
-  agree(group, broadcasting, parameters);
+  check_agreement(group, Action::broadcast, parameters);
 
-  // Rank 0's bytes plus zeros, added as integers: that keeps every bit, of -0 and NaN too.
+  // Rank 0 sends its bytes and the others send zeros. Adding those as integers keeps every bit, of
+  // -0 and NaN too. Each parameter is padded to whole words.
   std::vector<int64_t> starts{0};
   for (const Parameter& parameter : parameters) {
     starts.push_back(starts.back() + (parameter.value().array().bytes() + 7) / 8);
@@ -149,23 +159,23 @@ void broadcast_parameters(const std::vector<Parameter>& parameters, const Group&
 }
 
 void average_gradients(const std::vector<Parameter>& parameters, const Group& group) {
-  const Call call(action_names[averaging]);
+  const Call call(function_name(Action::average));
   if (group.size == 1) return;
-  agree(group, averaging, parameters);
+  check_agreement(group, Action::average, parameters);
 
   for (const DType dtype : {DType::float32, DType::float64}) {
-    std::vector<Parameter> alike;
+    std::vector<Parameter> same_dtype;
     for (const Parameter& parameter : parameters) {
-      if (widened(parameter.value().dtype()) == dtype) alike.push_back(parameter);
+      if (widened(parameter.value().dtype()) == dtype) same_dtype.push_back(parameter);
     }
-    if (!alike.empty()) average_in(dtype, alike, group);
+    if (!same_dtype.empty()) average_as(dtype, same_dtype, group);
   }
 }
 
 bool leave(const Group& group) {
   if (group.size == 1) return true;
-  const std::vector<Intent> all = exchange(group, {leaving});
-  return std::count(all.begin(), all.end(), Intent{leaving}) == group.size;
+  const std::vector<CallSignature> all = gather_signatures(group, {Action::leave});
+  return std::count(all.begin(), all.end(), CallSignature{Action::leave}) == group.size;
 }
 
 }  // namespace pullback::distributed

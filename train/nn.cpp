@@ -12,8 +12,8 @@
 namespace pullback {
 namespace {
 
-/// Tells one parameter from another, whatever it is called.
-const Node* identity(const Parameter& parameter) { return parameter.value().node().get(); }
+/// Identifies a parameter, which may have several names, by its leaf on the tape.
+const Node* leaf_of(const Parameter& parameter) { return parameter.value().node().get(); }
 
 bool have_same_bits(const Tensor& a, const Tensor& b) {
   const Array x = a.array().to(Device()), y = b.array().to(Device());
@@ -37,28 +37,28 @@ void load_state_dict(const NamedParameters& parameters, const StateDict& state) 
   // A shared parameter has several names, of which the state needs only one.
   std::unordered_map<const Node*, std::string> given_name;
   for (const auto& [name, parameter] : parameters) {
-    if (state.contains(name)) given_name.emplace(identity(parameter), name);
+    if (state.contains(name)) given_name.emplace(leaf_of(parameter), name);
   }
   StateDict wanted = state_dict(parameters);
   for (const auto& [name, parameter] : parameters) {
-    if (!state.contains(name) && given_name.contains(identity(parameter))) wanted.erase(name);
+    if (!state.contains(name) && given_name.contains(leaf_of(parameter))) wanted.erase(name);
   }
   check_state(wanted, state);
 
-  StateDict fitted;  // all are converted before any is assigned, in case memory runs out
-  for (const auto& [name, now] : wanted) {
-    fitted[name] = Tensor(state.at(name).array().to(now.device()).astype(now.dtype()));
+  StateDict converted;  // all are converted before any is assigned, in case memory runs out
+  for (const auto& [name, current] : wanted) {
+    converted[name] = Tensor(state.at(name).array().to(current.device()).astype(current.dtype()));
   }
   for (const auto& [name, parameter] : parameters) {
-    const std::string& first = given_name.at(identity(parameter));
-    if (name != first && fitted.contains(name) && !have_same_bits(fitted[name], fitted[first])) {
+    const std::string& first = given_name.at(leaf_of(parameter));
+    if (name != first && converted.contains(name) &&
+        !have_same_bits(converted[name], converted[first])) {
       throw ValueError("'", first, "' and '", name, "' name one shared parameter, but the state ",
                        "gives them different values. Leave one of them out.");
     }
   }
   for (const auto& [name, parameter] : parameters) {
-    if (const auto found = fitted.find(name); found != fitted.end())
-      parameter.assign(found->second);
+    if (converted.contains(name)) parameter.assign(converted.at(name));
   }
 }
 
@@ -68,19 +68,21 @@ void check_state(const StateDict& wanted, const StateDict& given) {
     check_shape(text("'", name, "'").c_str(), given.at(name), value.shape(), "of the shape in use");
   }
   for (const auto& [name, value] : given) {
-    if (!wanted.contains(name))
+    if (!wanted.contains(name)) {
       throw ValueError("the state holds '", name, "', which has no place here.");
+    }
   }
 }
 
 namespace nn {
 namespace {
 
-Parameter drawn(const Shape& shape, double fan, Random& random) {
-  return Parameter(random.uniform(shape, -1 / fan, 1 / fan));
+/// A parameter that is uniform in [-1 / divisor, 1 / divisor).
+Parameter uniform_parameter(const Shape& shape, double divisor, Random& random) {
+  return Parameter(random.uniform(shape, -1 / divisor, 1 / divisor));
 }
 
-double root(int64_t count) { return std::sqrt(static_cast<double>(count)); }
+double sqrt_of(int64_t fan_in) { return std::sqrt(static_cast<double>(fan_in)); }
 
 }  // namespace
 
@@ -105,7 +107,7 @@ std::vector<Parameter> Module::parameters() const {
   std::vector<Parameter> distinct;
   std::unordered_set<const Node*> seen;
   for (const auto& [name, parameter] : named_parameters()) {
-    if (seen.insert(identity(parameter)).second) distinct.push_back(parameter);
+    if (seen.insert(leaf_of(parameter)).second) distinct.push_back(parameter);
   }
   return distinct;
 }
@@ -124,8 +126,8 @@ Linear::Linear(int64_t n_in, int64_t n_out, Random& random, bool with_bias) {
   const Call call("Linear");
   check_option("n_in", n_in, 1);
   check_option("n_out", n_out, 1);
-  weight = drawn({n_out, n_in}, root(n_in), random);
-  if (with_bias) bias = drawn({n_out}, root(n_in), random);
+  weight = uniform_parameter({n_out, n_in}, sqrt_of(n_in), random);
+  if (with_bias) bias = uniform_parameter({n_out}, sqrt_of(n_in), random);
 }
 
 Tensor Linear::operator()(const Tensor& input) const { return linear(input, weight, bias); }
@@ -141,8 +143,8 @@ Conv2d::Conv2d(int64_t c_in, int64_t c_out, Pair kernel_size, Random& random,
   check_pair("padding", options.padding, 0);
   check_pair("dilation", options.dilation, 1);
   const Shape filter{c_in, kernel_size.h, kernel_size.w};
-  weight = drawn(Shape{c_out} + filter, root(filter.elements()), random);
-  if (with_bias) bias = drawn({c_out}, root(filter.elements()), random);
+  weight = uniform_parameter(Shape{c_out} + filter, sqrt_of(filter.elements()), random);
+  if (with_bias) bias = uniform_parameter({c_out}, sqrt_of(filter.elements()), random);
 }
 
 Tensor Conv2d::operator()(const Tensor& input) const {
@@ -156,9 +158,9 @@ FlexConvolution::FlexConvolution(int64_t d_in, int64_t d_out, int64_t k, Random&
   check_option("d_out", d_out, 1);
   check_option("k", k, 1);
   check_option("dims", dims, 1);
-  const double fan = static_cast<double>(k) * root(d_in);
-  theta = drawn({dims, d_in, d_out}, fan, random);
-  bias = drawn({d_in, d_out}, fan, random);
+  const double divisor = static_cast<double>(k) * sqrt_of(d_in);
+  theta = uniform_parameter({dims, d_in, d_out}, divisor, random);
+  bias = uniform_parameter({d_in, d_out}, divisor, random);
 }
 
 Tensor FlexConvolution::operator()(const Tensor& features, const Tensor& position,
@@ -180,7 +182,8 @@ Shape CorrelationCost::compute_output_shape(const Shape& a, const Shape& b) cons
   if (a.rank() != 4 || a != b) {
     throw ValueError("needs two equal shapes of four axes, but was given ", a, " and ", b, ".");
   }
-  return correlation_cost_shape(a[0] == -1 ? a.with(0, 1) : a, options).with(0, a[0]);
+  const Shape known = a[0] == -1 ? a.with(0, 1) : a;  // An unknown batch is passed through.
+  return correlation_cost_shape(known, options).with(0, a[0]);
 }
 
 }  // namespace nn

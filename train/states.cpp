@@ -1,3 +1,4 @@
+// Joins several state dicts into one for a checkpoint, and splits them again.
 #include "pullback/checkpoint.h"
 
 namespace pullback {

@@ -18,10 +18,10 @@ class File {
   File& operator=(const File&) = delete;
 
   std::int64_t size() const;
-  /// Exactly the next `count` bytes.
+  /// Reads exactly the next `count` bytes.
   void read(void* data, std::int64_t count) const;
   void write(std::string_view bytes) const;
-  /// Waits until the disk has it.
+  /// Waits until all that was written is on disk.
   void sync() const;
 
  private:
@@ -29,7 +29,7 @@ class File {
   int descriptor_;
 };
 
-/// Has `write` fill a file beside `path` and renames that onto it, so that `path` is always whole.
+/// Replaces a file atomically: `write` fills a temporary file, which is then renamed to `path`.
 /// A symbolic link is followed, and the permissions of the previous file are kept.
 void replace_file(const std::string& path, const std::function<void(const File&)>& write);
 

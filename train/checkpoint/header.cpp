@@ -1,4 +1,5 @@
-// No JSON tree is built here, since freeing one allocates, and would abort once memory has run out.
+// The header is parsed as a stream of tokens and written as text. No JSON tree is built, because
+// destroying one allocates, which would abort the program once memory has run out.
 #include "train/checkpoint/header.h"
 
 #include <bit>
@@ -13,8 +14,10 @@ namespace {
 static_assert(std::endian::native == std::endian::little, "safetensors files are little-endian");
 
 using Json = nlohmann::json;
-constexpr std::string_view metadata = "__metadata__";
+constexpr std::string_view metadata = "__metadata__";  // the one key that is not a tensor's name
+constexpr int64_t length_bytes = 8;                    // of the header's length, which comes first
 
+/// A dtype's name in a safetensors file, and its encoding.
 struct Format {
   std::string_view code;
   Encoding encoding;
@@ -32,8 +35,7 @@ ValueError damaged(const std::string& path, const Parts&... parts) {
   return ValueError("'", path, "' is damaged, or is not a safetensors file: ", parts...);
 }
 
-/// Takes the header's tokens one by one. It skips the metadata, and any field that it does not
-/// know.
+/// Collects the tensors from the header's tokens. It skips the metadata and any unknown field.
 class HeaderParser : public nlohmann::json_sax<Json> {
  public:
   explicit HeaderParser(const std::string& path) : path_(path) {}
@@ -47,35 +49,37 @@ class HeaderParser : public nlohmann::json_sax<Json> {
     return true;
   }
   bool start_object(size_t) override {
-    if (depth_ > in_header) other_value();
-    return descend();
+    if (depth_ > in_header) unexpected_value();
+    return open_level();
   }
-  bool end_object() override { return ascend(); }
+  bool end_object() override { return close_level(); }
   bool start_array(size_t) override {
-    if (depth_ == in_tensor && list() != nullptr) {
-      list()->emplace();
+    if (depth_ == in_tensor && current_list() != nullptr) {
+      current_list()->emplace();
     } else {
-      other_value();
+      unexpected_value();
     }
-    return descend();
+    return open_level();
   }
-  bool end_array() override { return ascend(); }
+  bool end_array() override { return close_level(); }
   bool number_unsigned(std::uint64_t number) override {
-    if (depth_ != in_list || list() == nullptr || !*list() || number > INT64_MAX)
-      return other_scalar();
-    if ((*list())->size() <= max_rank) (*list())->push_back(static_cast<int64_t>(number));
+    IntegerList* list = current_list();
+    if (depth_ != in_list || list == nullptr || !*list || number > INT64_MAX)
+      return unexpected_scalar();
+    // One more than `max_rank` is enough to tell that a list is too long.
+    if ((*list)->size() <= max_rank) (*list)->push_back(static_cast<int64_t>(number));
     return true;
   }
   bool string(std::string& words) override {
-    if (depth_ != in_tensor || field_ != "dtype") return other_scalar();
+    if (depth_ != in_tensor || field_ != "dtype") return unexpected_scalar();
     fields_.code = words;
     return true;
   }
-  bool null() override { return other_scalar(); }
-  bool boolean(bool) override { return other_scalar(); }
-  bool number_integer(int64_t) override { return other_scalar(); }
-  bool number_float(double, const std::string&) override { return other_scalar(); }
-  bool binary(Json::binary_t&) override { return other_scalar(); }
+  bool null() override { return unexpected_scalar(); }
+  bool boolean(bool) override { return unexpected_scalar(); }
+  bool number_integer(int64_t) override { return unexpected_scalar(); }
+  bool number_float(double, const std::string&) override { return unexpected_scalar(); }
+  bool binary(Json::binary_t&) override { return unexpected_scalar(); }
   bool parse_error(size_t, const std::string&, const Json::exception&) override {
     throw damaged(path_, "its header is not valid JSON",
                   name_.empty() ? "." : text(", at or after tensor '", name_, "'."));
@@ -84,40 +88,40 @@ class HeaderParser : public nlohmann::json_sax<Json> {
   std::vector<StoredTensor> tensors;
 
  private:
+  /// How many objects and lists are open at each level of {name: {field: [integers]}}.
   enum Depth { outside, in_header, in_tensor, in_list };
-  using Counts = std::optional<std::vector<int64_t>>;
+  using IntegerList = std::optional<std::vector<int64_t>>;
   struct Fields {
     std::optional<std::string> code;
-    Counts shape, offsets;
+    IntegerList shape, offsets;
     bool malformed = false;
   };
 
-  /// The list of counts that the current field is, if it is one.
-  Counts* list() {
+  /// Where the current field is stored if it should be a list of integers, and otherwise null.
+  IntegerList* current_list() {
     if (name_ == metadata) return nullptr;
-    return field_ == "shape"          ? &fields_.shape
-           : field_ == "data_offsets" ? &fields_.offsets
-                                      : nullptr;
+    if (field_ == "shape") return &fields_.shape;
+    return field_ == "data_offsets" ? &fields_.offsets : nullptr;
   }
 
-  bool descend() {
-    constexpr int64_t deepest = 100;  // far beyond any tensor's fields
-    if (++depth_ <= deepest || name_ == metadata) return true;
+  bool open_level() {
+    constexpr int64_t max_depth = 100;  // far beyond any tensor's fields
+    if (++depth_ <= max_depth || name_ == metadata) return true;
     throw damaged(path_, "the description of tensor '", name_, "' is too long.");
   }
-  bool ascend() {
+  bool close_level() {
     if (--depth_ == in_header && name_ != metadata) tensors.push_back(checked_tensor());
     return true;
   }
 
-  /// A value that is fine only in a place that is skipped.
-  bool other_value() {
+  /// Handles a value of no expected type. Unless it is skipped, that makes the tensor malformed.
+  bool unexpected_value() {
     if (depth_ == outside) throw damaged(path_, "its header is not a JSON object.");
-    fields_.malformed |= depth_ == in_header || field_ == "dtype" || list() != nullptr;
+    fields_.malformed |= depth_ == in_header || field_ == "dtype" || current_list() != nullptr;
     return true;
   }
-  /// The same for one that also ends here, as an empty list would.
-  bool other_scalar() { return other_value() && descend() && ascend(); }
+  /// The same for a scalar, which is treated as a container that opens and closes at once.
+  bool unexpected_scalar() { return unexpected_value() && open_level() && close_level(); }
 
   StoredTensor checked_tensor() const {
     const auto& [code, lengths, offsets, malformed] = fields_;
@@ -135,8 +139,8 @@ class HeaderParser : public nlohmann::json_sax<Json> {
 
     StoredTensor stored{name_, format->encoding, Shape(*lengths), (*offsets)[0], (*offsets)[1]};
     try {
-      if (stored.end - stored.begin == stored.shape.elements() * stored.encoding.bytes)
-        return stored;
+      const int64_t bytes = stored.shape.elements() * stored.encoding.bytes;
+      if (stored.end - stored.begin == bytes) return stored;
     } catch (const MemoryError&) {
       // No file holds that many elements.
     }
@@ -157,27 +161,9 @@ std::string json_name(const std::string& name) try {
   throw ValueError("names must be UTF-8: ", error.what());
 }
 
-}  // namespace
-
-std::vector<StoredTensor> read_header(const std::string& path, const File& file) {
-  const int64_t size = file.size();
-  uint64_t length = 0;
-  if (size < 8) throw damaged(path, "it has only ", size, " bytes.");
-  file.read(&length, 8);
-  if (length > static_cast<uint64_t>(std::min(size - 8, max_header_bytes))) {
-    throw damaged(path, "it gives its header as ", length, " bytes, but the file has ", size,
-                  " and the limit is ", max_header_bytes, ".");
-  }
-  std::string header(length, '\0');
-  file.read(header.data(), std::ssize(header));
-
-  HeaderParser parser(path);
-  Json::sax_parse(header, &parser);
-  std::vector<StoredTensor> entries = std::move(parser.tensors);
-  std::sort(entries.begin(), entries.end(), [](const StoredTensor& a, const StoredTensor& b) {
-    return std::pair(a.begin, a.end) < std::pair(b.begin, b.end);
-  });
-  const int64_t data_bytes = size - 8 - std::ssize(header);
+/// Checks that the names differ, and that the sorted tensors fill `data_bytes` without gaps.
+void check_layout(const std::string& path, const std::vector<StoredTensor>& entries,
+                  int64_t data_bytes) {
   int64_t position = 0;
   std::unordered_set<std::string_view> names;
   for (const StoredTensor& entry : entries) {
@@ -197,6 +183,29 @@ std::vector<StoredTensor> read_header(const std::string& path, const File& file)
   if (position != data_bytes) {
     throw damaged(path, data_bytes - position, " bytes follow its last tensor.");
   }
+}
+
+}  // namespace
+
+std::vector<StoredTensor> read_header(const std::string& path, const File& file) {
+  const int64_t size = file.size();
+  uint64_t length = 0;
+  if (size < length_bytes) throw damaged(path, "it has only ", size, " bytes.");
+  file.read(&length, length_bytes);
+  if (length > static_cast<uint64_t>(std::min(size - length_bytes, max_header_bytes))) {
+    throw damaged(path, "it gives its header as ", length, " bytes, but the file has ", size,
+                  " and the limit is ", max_header_bytes, ".");
+  }
+  std::string header(length, '\0');
+  file.read(header.data(), std::ssize(header));
+
+  HeaderParser parser(path);
+  Json::sax_parse(header, &parser);
+  std::vector<StoredTensor> entries = std::move(parser.tensors);
+  std::sort(entries.begin(), entries.end(), [](const StoredTensor& a, const StoredTensor& b) {
+    return std::pair(a.begin, a.end) < std::pair(b.begin, b.end);
+  });
+  check_layout(path, entries, size - length_bytes - std::ssize(header));
   return entries;
 }
 

@@ -15,13 +15,13 @@ struct StoredTensor {
   std::string name;
   Encoding encoding;
   Shape shape;
-  int64_t begin = 0, end = 0;  // bytes of the data
+  int64_t begin = 0, end = 0;  // byte offsets, counted from the end of the header
 };
 
 /// The tensors in the order of their bytes, which are checked to fill the rest of the file exactly.
 std::vector<StoredTensor> read_header(const std::string& path, const File& file);
 
-/// All of a file up to its data, for tensors that follow in this order.
+/// The header with its length in front, for tensors whose bytes will follow in this order.
 std::string write_header(const std::vector<StoredTensor>& tensors);
 
 }  // namespace pullback

@@ -16,13 +16,15 @@ StateDict load(const std::string& path, Device device) {
   StateDict tensors;
   for (const auto& [name, encoding, shape, begin, end] : read_header(path, file)) {
     const DType dtype = encoding.dtype().value();
-    const bool is_ready = encoding == Encoding::of(dtype) && dtype != DType::boolean;
-    Array stored =
-        is_ready ? Array::empty(shape, dtype) : Array::empty({end - begin}, DType::boolean);
-    file.read(stored.mutable_data(), end - begin);
-    tensors[name] =
-        Tensor(is_ready ? stored.to(device)
-                        : Foreign::dense(stored.data(), shape, encoding).copy_to(device));
+    if (encoding == Encoding::of(dtype) && dtype != DType::boolean) {
+      Array host = Array::empty(shape, dtype);
+      file.read(host.mutable_data(), end - begin);
+      tensors[name] = Tensor(host.to(device));
+    } else {  // Narrow integers must be widened, and bools made 0 or 1.
+      Array bytes = Array::empty({end - begin}, DType::boolean);
+      file.read(bytes.mutable_data(), end - begin);
+      tensors[name] = Tensor(Foreign::dense(bytes.data(), shape, encoding).copy_to(device));
+    }
   }
   return tensors;
 }

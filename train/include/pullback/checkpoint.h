@@ -33,7 +33,7 @@ StateDict load(const std::string& path, Device device = {});
 
 /// Several states as one, in which "weight" of the part "model" is "model.weight".
 StateDict join_states(const std::map<std::string, StateDict>& parts);
-/// That part again.
+/// The inverse of `join_states`: the tensors of one part, without its prefix.
 StateDict state_part(const StateDict& joined, const std::string& part);
 
 }  // namespace pullback

@@ -1,4 +1,4 @@
-// Data-parallel training: each process holds the whole model and a share of each batch.
+// Data-parallel training: each process holds the whole model and a part of each batch.
 //
 // All processes must make the same calls in the same order, with parameters of the same shapes and
 // dtypes. If they do not, or one has left, every process gets an error and none waits.

@@ -24,20 +24,20 @@ class Optimizer {
   Optimizer(const char* name, std::vector<Parameter> parameters, double lr, double weight_decay,
             std::vector<std::string> average_names);
 
-  /// What to subtract from a parameter at its step number `step`, counted from 1. The averages
-  /// start as zeros.
+  /// Updates the running `averages`, which start as zeros, and returns what to subtract from the
+  /// parameter. `step` counts that parameter's updates from 1.
   virtual Tensor change(const Tensor& gradient, std::span<Tensor> averages, int64_t step) const = 0;
 
  private:
-  struct History {
+  struct ParameterState {
     int64_t steps = 0;
     std::vector<Tensor> averages;
-    Array applied = {};  // the gradient that an unfinished `step` has already used
+    Array applied_gradient = {};  // set until `step` finishes, so that a retry skips the parameter
   };
   std::vector<Parameter> parameters_;
   double weight_decay_;
   std::vector<std::string> average_names_;
-  std::vector<History> histories_;
+  std::vector<ParameterState> states_;
 };
 
 struct SGDOptions {
