@@ -56,7 +56,7 @@ class Sampler {
     std::vector<Tensor> all(values.begin(), values.end());
     all.push_back(warp);
     Precision precision(all);
-    // A float32 warp does not promote half values, because halves are too coarse for coordinates.
+    // Halves are too coarse for coordinates, so a float32 warp need not promote half values.
     const DType first = values[0].dtype();
     const auto like_first = [&](const Tensor& x) { return x.dtype() == first; };
     if (is_half(first) && warp.dtype() == DType::float32 &&

@@ -43,8 +43,7 @@ struct ProductArrays {
 };
 
 /// A sliding window on one axis, from `in` inputs to `out` outputs. `taps` is the kernel size, and
-/// tap t of output i reads input `i * stride - padding + t * dilation`, which may be outside [0,
-/// in).
+/// tap t of output i reads input `i * stride - padding + t * dilation`, which may not exist.
 struct Window {
   int64_t in, out, taps, stride, padding, dilation;
 };

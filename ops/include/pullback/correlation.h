@@ -21,9 +21,9 @@ struct CorrelationOptions {
 ///   out[n, (u + r) D + (v + r), i, j] = mean(a[n, c, y, x] * b[n, c, y + u s2, x + v s2])
 ///   y = i s1 + m - p + dy        x = j s1 + m - p + dx
 ///
-/// for shifts u and v in [-r, r], where the mean is over the channels c and over dy and dx in [0,
-/// k). There are ceil((H + 2p - 2m - (k - 1)) / s1) rows, and columns likewise. With
-/// `channels_last`, the channel axis of the inputs and of the result comes last.
+/// for shifts u and v from -r to r. The mean is over the channels c, and over dy and dx below k.
+/// There are ceil((H + 2p - 2m - (k - 1)) / s1) rows, and columns likewise. With `channels_last`,
+/// the channel axis of the inputs and of the result comes last.
 Tensor correlation_cost(const Tensor& input_a, const Tensor& input_b,
                         const CorrelationOptions& options);
 /// The shape of that result for inputs of this shape.
