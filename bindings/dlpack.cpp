@@ -120,7 +120,7 @@ py::object to_dlpack(py::handle self, std::optional<int64_t> stream,
   if (copied) array = copy_to_tensor(self, "self", {}, device).array();
   if (!device.is_cpu() && stream && stream != no_synchronization &&
       stream != legacy_default_stream) {
-    backend_for(device).hand_over(device.index(), *stream);
+    backend_for(device).make_stream_wait(device.index(), *stream);
   }
   note_host_read(array.dtype());
   return max_version && max_version->h >= 1 ? export_as<DLManagedTensorVersioned>(array, copied)

@@ -40,7 +40,7 @@ Array::Block::~Block() {
   if (borrowed || is_view || data == nullptr) return;
   const int64_t bytes = size * item_size(dtype);
   bytes_in_arrays.fetch_sub(bytes, std::memory_order_relaxed);
-  if (data != inline_storage) return_buffer(device, data, bytes);
+  if (data != inline_storage) free_buffer(device, data, bytes);
 }
 
 void Array::throw_missing() {
@@ -53,7 +53,7 @@ Array Array::empty(const Shape& shape, DType dtype, Device device) {
   if (!device.is_cpu()) backend_for(device);  // throws if the device does not exist
   const int64_t inline_bytes = device.is_cpu() ? int64_t{sizeof block->inline_storage} : 0;
   if (bytes > inline_bytes) {
-    block->data = take_buffer(device, bytes);
+    block->data = allocate_buffer(device, bytes);
     if (block->data == nullptr) {
       throw MemoryError("there is no room for ", describe(shape, dtype, device), ", which takes ",
                         bytes, " bytes. Use smaller sizes, or drop tensors that are not needed.");

@@ -29,7 +29,7 @@ struct Backend {
   void (*upload)(int device, void* to, const void* from_host, int64_t bytes);
   void (*download)(int device, void* to_host, const void* from, int64_t bytes);
   /// Makes another library's stream wait for the work queued so far. `stream` is as in DLPack.
-  void (*hand_over)(int device, std::intptr_t stream);
+  void (*make_stream_wait)(int device, std::intptr_t stream);
 
   const KernelTable* kernels;
 };

@@ -117,12 +117,12 @@ Cache& cache_of(Device device) {
 
 }  // namespace
 
-void* take_buffer(Device device, int64_t bytes) {
+void* allocate_buffer(Device device, int64_t bytes) {
   const std::lock_guard lock(mutex);
   return cache_of(device).take(bytes);
 }
 
-void return_buffer(Device device, void* buffer, int64_t bytes) noexcept {
+void free_buffer(Device device, void* buffer, int64_t bytes) noexcept {
   const std::lock_guard lock(mutex);
   cache_of(device).put_back(buffer, bytes);
 }

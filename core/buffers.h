@@ -8,9 +8,9 @@
 namespace pullback {
 
 /// At least `bytes` bytes, or null if there is no room even with the cache emptied.
-void* take_buffer(Device device, int64_t bytes);
+void* allocate_buffer(Device device, int64_t bytes);
 /// Takes back a buffer, with the size that it was asked for.
-void return_buffer(Device device, void* buffer, int64_t bytes) noexcept;
+void free_buffer(Device device, void* buffer, int64_t bytes) noexcept;
 
 /// While it lives, buffers that this thread frees go back to the system. It is for a run of
 /// temporary arrays of many sizes, which would otherwise pile up in the cache.

@@ -181,7 +181,7 @@ void with_dtype(DType dtype, Body&& body) {
 
 /// An unsigned integer of that many bytes, for kernels that only move elements.
 template <class Body>
-void with_word(int64_t item_size, Body&& body) {
+void with_unsigned_of_size(int64_t item_size, Body&& body) {
   if (item_size <= 2) return item_size == 1 ? body(std::uint8_t{}) : body(std::uint16_t{});
   item_size == 4 ? body(std::uint32_t{}) : body(std::uint64_t{});
 }

@@ -110,7 +110,7 @@ void convert_elements(const Foreign& x, Array& out) {
 
 Array convert_on_host(const Foreign& x, DType dtype) {
   Array out = Array::empty(x.shape, dtype);
-  kernel::with_word(x.encoding.bytes, [&]<class Word>(Word) {
+  kernel::with_unsigned_of_size(x.encoding.bytes, [&]<class Word>(Word) {
     if (x.encoding.kind == Encoding::boolean) return convert_elements<std::uint8_t, bool>(x, out);
     if (x.encoding.bytes == item_size(dtype)) return convert_elements<Word, Word>(x, out);
     using Wider = std::conditional_t<sizeof(Word) < 4, int32_t, int64_t>;

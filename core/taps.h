@@ -70,11 +70,11 @@ class AxisRule {
  public:
   AxisRule() = default;
   PULLBACK_INLINE AxisRule(const Sampling& s, int axis)
-      : outside_(s.outside),
+      : out_of_bounds_(s.out_of_bounds),
         order_(s.order[axis]),
-        in_pixels_(s.frame == CoordinateSystem::pixels) {
+        in_pixels_(s.coordinates == CoordinateSystem::pixels) {
     last_ = static_cast<T>(s.size[axis] - 1);
-    low_ = s.frame == CoordinateSystem::edges ? T(-0.5) : T(0);
+    low_ = s.coordinates == CoordinateSystem::edges ? T(-0.5) : T(0);
     span_ = last_ - 2 * low_;
     scale_ = in_pixels_ ? T(1) : span_ / 2;
   }
@@ -93,7 +93,7 @@ class AxisRule {
     V x = to_pixels(coordinate);
     // A NaN coordinate, or an infinite one under reflection, names no pixel. It is replaced by 0
     // here, and its weights are made NaN at the end.
-    const V zero_or_nan = outside_ == OutOfBounds::reflection ? x - x : (x == x ? zero : x);
+    const V zero_or_nan = out_of_bounds_ == OutOfBounds::reflection ? x - x : (x == x ? zero : x);
     x = zero_or_nan == 0 ? x : zero;
 
     V rate = zero + scale_;  // pixels per unit of the coordinate
@@ -101,13 +101,13 @@ class AxisRule {
     if constexpr (Taps == 4) {
       result = cubic(x, rate);
     } else {
-      if (outside_ == OutOfBounds::reflection) {
+      if (out_of_bounds_ == OutOfBounds::reflection) {
         x = nearest_period(x);
         // In a mirror image, the position falls as the coordinate rises.
         rate = (x >= low_ && x < low_ + span_) || x < low_ - span_ ? rate : -rate;
         x = mirror(x);
       }
-      if (outside_ == OutOfBounds::border || outside_ == OutOfBounds::reflection) {
+      if (out_of_bounds_ == OutOfBounds::border || out_of_bounds_ == OutOfBounds::reflection) {
         // On the first pixel resampler takes the right-hand slope, and PyTorch takes 0.
         rate = (in_pixels_ ? x >= 0 : x > 0) && x < last_ ? rate : zero;
         x = clamp(x, 0, last_);
@@ -178,8 +178,8 @@ class AxisRule {
   PULLBACK_INLINE AxisTaps<V, 2> linear(V x, V rate) const {
     const V zero{};
     // Points that read nothing move to where both their taps are outside.
-    if (outside_ == OutOfBounds::interior) x = x >= 0 && x < last_ ? x : zero - 2;
-    if (outside_ == OutOfBounds::zeros && in_pixels_) x = x > -1 ? x : zero - 2;
+    if (out_of_bounds_ == OutOfBounds::interior) x = x >= 0 && x < last_ ? x : zero - 2;
+    if (out_of_bounds_ == OutOfBounds::zeros && in_pixels_) x = x > -1 ? x : zero - 2;
     x = clamp(x, -2, last_ + 1);
     const V left = Rounding::down(x), fraction = x - left;
 
@@ -203,7 +203,7 @@ class AxisRule {
   template <class V>
   PULLBACK_INLINE AxisTaps<V, 4> cubic(V x, V rate) const {
     const V zero{};
-    x = outside_ == OutOfBounds::reflection ? nearest_period(x) : clamp(x, -3, last_ + 3);
+    x = out_of_bounds_ == OutOfBounds::reflection ? nearest_period(x) : clamp(x, -3, last_ + 3);
     const V left = Rounding::down(x), fraction = x - left;
     V chain_factor = zero + 1;
     for (int i = 0; i < order_; ++i) chain_factor *= rate;
@@ -211,10 +211,11 @@ class AxisRule {
     V pixels[4], lowest = zero + last_;
     for (int t = 0; t < 4; ++t) {
       V pixel = left + T(t - 1);
-      if (outside_ == OutOfBounds::reflection) pixel = mirror(nearest_period(pixel));
+      if (out_of_bounds_ == OutOfBounds::reflection) pixel = mirror(nearest_period(pixel));
       const V clamped = clamp(pixel, 0, last_);
       lowest = clamped < lowest ? clamped : lowest;
-      pixels[t] = outside_ != OutOfBounds::zeros ? clamped : (pixel == clamped ? pixel : zero - 1);
+      pixels[t] =
+          out_of_bounds_ != OutOfBounds::zeros ? clamped : (pixel == clamped ? pixel : zero - 1);
     }
 
     AxisTaps<V, 4> result{clamp(lowest, 0, last_ > 3 ? last_ - 3 : 0), {}, {}};
@@ -230,7 +231,7 @@ class AxisRule {
     return result;
   }
 
-  OutOfBounds outside_;
+  OutOfBounds out_of_bounds_;
   int order_;
   bool in_pixels_;
   T last_;        // the index of the last pixel

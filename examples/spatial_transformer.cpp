@@ -112,10 +112,10 @@ void train(const Models& models, const Dataset& data, const Options& options,
 
   const auto share = [&](const Tensor& x) { return slice(x, 0, group.rank, {}, group.size); };
   while (step < options.steps) {
-    const Tensor picks =
+    const Tensor chosen =
         random.integers({batch}, 0, data.labels.size(), DType::int64, options.device);
-    const Tensor images = share(distorted(take(data.images, picks, 0), random));
-    const Tensor labels = share(take(data.labels, picks));
+    const Tensor images = share(distorted(take(data.images, chosen, 0), random));
+    const Tensor labels = share(take(data.labels, chosen));
     const Tensor loss = cross_entropy(models.classifier(models.transformer(images)), labels);
     const Tensor baseline_loss = cross_entropy(models.baseline(images), labels);
 

@@ -25,7 +25,7 @@ class Sampler {
  public:
   /// The caller has checked that the shapes of the image and the warp fit each other.
   Sampler(const Shape& image, const Shape& warp, DataFormat format, Filter filter,
-          OutOfBounds outside, CoordinateSystem frame)
+          OutOfBounds out_of_bounds, CoordinateSystem coordinates)
       : image_shape_(image), warp_shape_(warp) {
     const bool channels_last = format == DataFormat::channels_last;
     const Shape points = warp.part(1, warp.rank() - 1), channels{image[channels_last ? -1 : 1]};
@@ -37,13 +37,14 @@ class Sampler {
                  .size = {1, 1, 1},
                  .channels_last = channels_last,
                  .filter = filter,
-                 .outside = outside,
-                 .frame = frame};
+                 .out_of_bounds = out_of_bounds,
+                 .coordinates = coordinates};
     for (int axis = 0; axis < sampling_.rank; ++axis) {
       sampling_.size[axis] = image[(channels_last ? -2 : -1) - axis];
       check_option("the length of an image's axis", sampling_.size[axis], 0);
     }
-    const bool needs_pixels = outside == OutOfBounds::border || outside == OutOfBounds::reflection;
+    const bool needs_pixels =
+        out_of_bounds == OutOfBounds::border || out_of_bounds == OutOfBounds::reflection;
     if (needs_pixels && image.elements() == 0 && values_shape_.elements() > 0) {
       throw ValueError("an image of shape ", image, " has no pixel to repeat beyond its border.");
     }
@@ -239,10 +240,10 @@ Tensor grid_sample(const Tensor& input, const Tensor& grid, const GridSampleOpti
                      ". To share one grid, use broadcast_to.");
   }
 
-  const CoordinateSystem frame =
+  const CoordinateSystem coordinates =
       options.align_corners ? CoordinateSystem::centres : CoordinateSystem::edges;
   const Sampler sampler(input.shape(), grid.shape(), DataFormat::channels_first,
-                        to_kernel(options.mode), to_kernel(options.padding_mode), frame);
+                        to_kernel(options.mode), to_kernel(options.padding_mode), coordinates);
   return sample_op("grid_sample", sampler, input, grid);
 }
 

@@ -75,7 +75,7 @@ void run(const Binary& k) {
 }
 
 void run(const Select& k) {
-  with_word(k.item_size, [&]<class T>(T) { select<T>(k); });
+  with_unsigned_of_size(k.item_size, [&]<class T>(T) { select<T>(k); });
 }
 
 }  // namespace pullback::cpu

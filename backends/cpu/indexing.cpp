@@ -122,7 +122,7 @@ void scatter_add(const ScatterAdd& k) {
   constexpr int64_t strip = 32;
   const int64_t length = k.axis.length, inner = k.axis.inner, count = k.positions.count;
   const double ns_per_outer = inner * (ns_per_term * count + ns_per_cleared_element * length);
-  const bool needs_float64 = k.dtype == DType::float32 && k.most_terms > max_float32_terms;
+  const bool needs_float64 = k.dtype == DType::float32 && k.max_terms > max_float32_terms;
   const T* in = as<T>(k.in);
   T* out = as<T>(k.out);
   parallel_batch(k.axis.outer, ns_per_outer, [&](int64_t outer, int threads) {
@@ -144,7 +144,7 @@ void scatter_add(const ScatterAdd& k) {
 }  // namespace
 
 void run(const Gather& k) {
-  with_word(k.item_size, [&]<class T>(T) {
+  with_unsigned_of_size(k.item_size, [&]<class T>(T) {
     with_index(k.positions.dtype, [&]<class Index>(Index) { gather<T, Index>(k); });
   });
 }
@@ -156,7 +156,7 @@ void run(const ScatterAdd& k) {
 }
 
 // Nearly always all is in range, which a vectorised pass for the extremes shows quickly.
-void run(const FindOutside& k) {
+void run(const FindOutOfRange& k) {
   with_index(k.dtype, [&]<class Index>(Index) {
     const Index *in = as<Index>(k.in), *end = in + k.size;
     Index lowest = *in, highest = *in;

@@ -52,7 +52,7 @@ void cast(const From* __restrict in, To* __restrict out, int64_t count) {
 }  // namespace
 
 void run(const Fill& k) {
-  with_word(k.item_size, [&]<class T>(T) {
+  with_unsigned_of_size(k.item_size, [&]<class T>(T) {
     parallel_for(k.size, ns_per_filled_byte * sizeof(T), [&](int64_t begin, int64_t end) {
       std::fill(as<T>(k.out) + begin, as<T>(k.out) + end, static_cast<T>(k.bits));
     });
@@ -72,7 +72,7 @@ void run(const Cast& k) {
 }
 
 void run(const Copy& k) {
-  with_word(k.item_size, [&]<class T>(T) {
+  with_unsigned_of_size(k.item_size, [&]<class T>(T) {
     if constexpr (sizeof(T) >= 4) {
       if (try_transposing<T>(k)) return;
     }

@@ -158,7 +158,7 @@ void download(int device, void* to_host, const void* from, int64_t bytes) {
   copy_to_host(to_host, from, bytes);
 }
 
-void hand_over(int device, std::intptr_t stream) {
+void make_stream_wait(int device, std::intptr_t stream) {
   // In DLPack, -1 asks for no ordering, and 1 is the legacy default stream, which is ours.
   if (stream <= 1) return;
   const DeviceGuard guard(device);
@@ -218,7 +218,7 @@ const pullback::Backend* pullback_backend() {
       .cache_limit = default_cache_limit,
       .upload = upload,
       .download = download,
-      .hand_over = hand_over,
+      .make_stream_wait = make_stream_wait,
       .kernels = &kernels};
 #undef PULLBACK_LIST_ON_DEVICE
   return &table;

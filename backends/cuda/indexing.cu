@@ -88,7 +88,7 @@ __global__ void nonzero(Nonzero k, int64_t chunks, int64_t chunk_length, int64_t
 
 void run(const Gather& k) {
   const GatherMap map(k.axis, k.positions);
-  with_word(k.item_size, [&]<class Word>(Word) {
+  with_unsigned_of_size(k.item_size, [&]<class Word>(Word) {
     launch_kernel(gather<Word>, grid_for(map.gathered.size), map, as<Word>(k.in), as<Word>(k.out));
   });
 }
@@ -109,7 +109,7 @@ void run(const ScatterAdd& k) {
   });
 }
 
-void run(const FindOutside& k) {
+void run(const FindOutOfRange& k) {
   Scratch<int64_t> found(1);
   with_index(k.dtype, [&]<class T>(T) {
     reduce(OutsideReducer<T>{k.size, k.low, k.high, as<T>(k.in), found.data()}, {1, k.size, 1});

@@ -94,7 +94,7 @@ __global__ void select(StridedLoop<3> loop, const bool* condition, const Word* a
 }  // namespace
 
 void run(const Fill& k) {
-  with_word(k.item_size, [&]<class Word>(Word) {
+  with_unsigned_of_size(k.item_size, [&]<class Word>(Word) {
     launch_kernel(fill<Word>, grid_for(k.size), k.size, static_cast<Word>(k.bits), as<Word>(k.out));
   });
 }
@@ -110,7 +110,7 @@ void run(const Cast& k) {
 }
 
 void run(const Copy& k) {
-  with_word(k.item_size, [&]<class Word>(Word) {
+  with_unsigned_of_size(k.item_size, [&]<class Word>(Word) {
     const int axis = axis_to_transpose(k.loop);
     if (axis < 0) {
       return launch_kernel(copy<Word>, grid_for(k.loop.size), StridedLoop(k.loop), as<Word>(k.in),
@@ -129,7 +129,7 @@ void transpose(int64_t item_size, int64_t batch, int64_t rows, int64_t columns, 
 }
 
 void run(const Select& k) {
-  with_word(k.item_size, [&]<class Word>(Word) {
+  with_unsigned_of_size(k.item_size, [&]<class Word>(Word) {
     launch_kernel(select<Word>, grid_for(k.loop.size), StridedLoop(k.loop), k.condition,
                   as<Word>(k.a), as<Word>(k.b), as<Word>(k.out));
   });

@@ -26,20 +26,20 @@ struct Gather {
 };
 
 /// Gather's transpose: starting from zeros, out[o, positions[o, j, i], i] += in[o, j, i], where
-/// `axis` describes `out`. No element receives more than `most_terms` terms. A back end uses that
+/// `axis` describes `out`. No element receives more than `max_terms` terms. A back end uses that
 /// bound to choose an accumulator whose rounding error stays small in a long sum.
 struct ScatterAdd {
   DType dtype;
   AxisView axis;
   Positions positions;
-  int64_t most_terms;
+  int64_t max_terms;
   const void* in;
   void* out;
 };
 
 /// Finds the first of `size` int32 or int64 elements that is not in [low, high]. It waits for the
 /// device, and stores that element's offset, or -1 if there is none, in host memory.
-struct FindOutside {
+struct FindOutOfRange {
   DType dtype;
   int64_t size, low, high;
   const void* in;
@@ -53,6 +53,6 @@ struct Nonzero {
   int64_t* out;
 };
 
-#define PULLBACK_INDEXING_KERNELS(X) X(Gather) X(ScatterAdd) X(FindOutside) X(Nonzero)
+#define PULLBACK_INDEXING_KERNELS(X) X(Gather) X(ScatterAdd) X(FindOutOfRange) X(Nonzero)
 
 }  // namespace pullback::kernel

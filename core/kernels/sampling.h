@@ -32,8 +32,8 @@ struct Sampling {
   int order[3];     // how often the weights are differentiated by each coordinate; 0 for the op
   bool channels_last;
   Filter filter;
-  OutOfBounds outside;
-  CoordinateSystem frame;
+  OutOfBounds out_of_bounds;
+  CoordinateSystem coordinates;
 };
 
 /// values = the sum over taps of weight * image. A tap whose weight (the product over the axes) is

@@ -49,8 +49,8 @@ Array checked_indices(const char* name, const Tensor& indices, int64_t low, int6
   Array private_copy = unshared(indices.array());
   int64_t offset = -1;  // of the first index that is out of range
   if (indices.size() > 0) {
-    launch(indices.device(), kernel::FindOutside{indices.dtype(), indices.size(), low, high,
-                                                 private_copy.data(), &offset});
+    launch(indices.device(), kernel::FindOutOfRange{indices.dtype(), indices.size(), low, high,
+                                                    private_copy.data(), &offset});
   }
   if (offset < 0) return private_copy;
 

@@ -25,13 +25,13 @@ size_t Draw::next_choice(size_t count) {
 }
 
 int64_t Draw::option(const char* name, int64_t value) {
-  if (spoil_integer) value = spoil_integer(value);
+  if (corrupt_integer) value = corrupt_integer(value);
   description_ += text(" ", name, " ", value, ";");
   return value;
 }
 
 double Draw::option(const char* name, double value) {
-  if (spoil_number) value = spoil_number(value);
+  if (corrupt_number) value = corrupt_number(value);
   description_ += text(" ", name, " ", value, ";");
   return value;
 }
@@ -44,7 +44,7 @@ Pair Draw::option(const char* name, Pair value) {
 Shape Draw::option(const char* name, const Shape& value) {
   Shape given;
   for (const int64_t length : value)
-    given.push_back(spoil_integer ? spoil_integer(length) : length);
+    given.push_back(corrupt_integer ? corrupt_integer(length) : length);
   description_ += text(" ", name, " ", given, ";");
   return given;
 }

@@ -22,8 +22,8 @@ class Draw {
   /// What the next calls of `shape` give, in place of drawn ones.
   std::deque<Shape> given_shapes;
   /// Replaces each integer or float option, for tests that pass wrong ones.
-  std::function<int64_t(int64_t)> spoil_integer;
-  std::function<double(double)> spoil_number;
+  std::function<int64_t(int64_t)> corrupt_integer;
+  std::function<double(double)> corrupt_number;
 
   // ---- Choices ----
 
@@ -45,7 +45,7 @@ class Draw {
     return choices.begin()[next_choice(choices.size())];
   }
 
-  // ---- Options: these go into the description, and may be spoilt ----
+  // ---- Options: these go into the description, and may be corrupted ----
 
   int64_t option(const char* name, int64_t value);
   double option(const char* name, double value);

@@ -152,8 +152,8 @@ Sample take_sample(Draw& d) {
   const Shape shape = d.any_shape(1);
   const int at = d.integer(0, shape.rank() - 1);
   const int64_t axis = d.axis(at, shape.rank()), n = shape[at];
-  const Shape picks = d.shape({2, n + 1});
-  return {{any_input(d, shape), positions(d, picks, 0, n)},
+  const Shape index_shape = d.shape({2, n + 1});
+  return {{any_input(d, shape), positions(d, index_shape, 0, n)},
           [=](Tensors x) { return take(x[0], x[1], axis); },
           [=](Tables x) {
             const Shape out = shape.part(0, at) + x[1].shape + shape.part(at + 1, shape.rank());
@@ -169,8 +169,9 @@ Sample take_along_axis_sample(Draw& d) {
   const int64_t axis = d.axis(at, shape.rank()), n = shape[at];
   const int stretched = d.every({-1, 0, 1});
   const Shape from = stretched == 0 ? shape.with(other, 1).with(at, n) : shape;
-  const Shape picks = (stretched == 1 ? shape.with(other, 1) : shape).with(at, d.integer(1, n + 1));
-  return {{any_input(d, from), positions(d, picks, at, n)},
+  const Shape index_shape =
+      (stretched == 1 ? shape.with(other, 1) : shape).with(at, d.integer(1, n + 1));
+  return {{any_input(d, from), positions(d, index_shape, at, n)},
           [=](Tensors x) { return take_along_axis(x[0], x[1], axis); },
           [=](Tables x) {
             return tabulate(shape.with(at, x[1].shape[at]), x[0].dtype,

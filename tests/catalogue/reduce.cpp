@@ -17,9 +17,9 @@ Table reduced(const Table& x, const Shape& axes, bool keepdims, DType dtype,
     kept[axis] = std::abs(kept[axis]);
   }
   Table out(kept, dtype);
-  std::vector<std::vector<double>> lanes(out.data.size());
-  for_each(x.shape, [&](const Index& i) { lanes[&out[i] - out.data.data()].push_back(x[i]); });
-  std::transform(lanes.begin(), lanes.end(), out.data.begin(), formula);
+  std::vector<std::vector<double>> groups(out.data.size());
+  for_each(x.shape, [&](const Index& i) { groups[&out[i] - out.data.data()].push_back(x[i]); });
+  std::transform(groups.begin(), groups.end(), out.data.begin(), formula);
   return keepdims ? out : out.as(dropped);
 }
 
@@ -131,9 +131,9 @@ Sample along_axis(Draw& d, const std::function<Tensor(const Tensor&, int64_t)>& 
   return {{d.values(shape)},
           [=](Tensors x) { return op(x[0], axis); },
           [=](Tables x) {
-            const Table lanes = reduced(x[0], {axis}, true, real, formula);
+            const Table groups = reduced(x[0], {axis}, true, real, formula);
             return tabulate(shape, real,
-                            [&](const Index& i) { return combine(x[0][i], lanes[i]); });
+                            [&](const Index& i) { return combine(x[0][i], groups[i]); });
           }};
 }
 

@@ -335,7 +335,7 @@ const LargeSize large_sizes[] = {
     {"flex_pooling", "past_the_first_cache", {0}, {{3}, {1, 8, 40'000}}},
     {"flex_pooling", "past_the_last_cache", {0}, {{2}, {1, 9, (1 << 18) + 5}}},
     {"interpolate", "many_bands", {0, 2}, {{1, 2, 150, 300}, {311, 133}}},
-    {"local_response_norm", "long_narrow_lanes", {1}, {{1, (1 << 19) + 1, 2}}},
+    {"local_response_norm", "long_narrow_axis", {1}, {{1, (1 << 19) + 1, 2}}},
     {"lrn", "long_rows", {0}, {{2, 100'001}}},
     {"matmul", "long_sums", {0, 1, 2, 3, 7}, {{2, 1, 3, 9000}, {5}}},
     {"matmul", "many_tiles", {0}, {{1, 1, 500, 5}, {900}}},

@@ -5,7 +5,7 @@
 
 #include <fstream>
 
-#include "tests/catalogue/spoil.h"
+#include "tests/catalogue/corrupt.h"
 #include "tests/cpp/support.h"
 
 namespace pullback::test {
@@ -88,11 +88,11 @@ TEST_F(MemoryCap, CachedBuffersMakeWayForANewSize) {
   }
 }
 
-TEST_F(MemoryCap, SpoiltArgumentsGiveAResultOrAClearError) {
+TEST_F(MemoryCap, CorruptedArgumentsGiveAResultOrAClearError) {
   for (const Op& op : catalogue()) {
     for (int variant = 0; variant < 100; ++variant) {
       Draw d(Size::small, ~variant);
-      EXPECT_EQ(run_spoilt(op, variant, [&](int count) { return d.integer(0, count - 1); }), "");
+      EXPECT_EQ(run_corrupted(op, variant, [&](int count) { return d.integer(0, count - 1); }), "");
     }
   }
 }

@@ -55,7 +55,7 @@ TEST_F(Calls, CheckingIndicesWaitsOnce) {
 TEST_F(Calls, HandOverOrdersOtherStreamsWithoutWaiting) {
   const int64_t waits = call_counts().waits;
   const auto waiting_after_hand_over = [](std::intptr_t stream) {
-    backend_for("cuda").hand_over(0, stream);
+    backend_for("cuda").make_stream_wait(0, stream);
     return reinterpret_cast<std::intptr_t>(call_counts().waiting_stream);
   };
   EXPECT_EQ(waiting_after_hand_over(2), 2);

@@ -1,4 +1,4 @@
-#include "tests/catalogue/spoil.h"
+#include "tests/catalogue/corrupt.h"
 
 namespace pullback::test {
 namespace {
@@ -12,18 +12,18 @@ T seldom(Choose choose, T value, std::initializer_list<T> others) {
   return choice < 0 ? value : others.begin()[choice];
 }
 
-int64_t spoilt_integer(Choose choose, int64_t value) {
+int64_t corrupted_integer(Choose choose, int64_t value) {
   return seldom<int64_t>(
       choose, value,
       {0, 1, -1, 2, -2, 7, 33, INT32_MAX, INT32_MIN, huge, -huge, INT64_MAX, INT64_MIN});
 }
 
-double spoilt_number(Choose choose, double value) {
+double corrupted_number(Choose choose, double value) {
   return seldom<double>(choose, value,
                         {0, -1, 1e-40, 3e9, -1e19, 3e38, 1e300, INFINITY, -INFINITY, NAN});
 }
 
-Shape spoilt_shape(Choose choose, const Shape& shape) {
+Shape corrupted_shape(Choose choose, const Shape& shape) {
   if (shape.rank() == 0) return seldom<Shape>(choose, shape, {{0}, {2}});
   const int axis = choose(shape.rank());
   return seldom<Shape>(choose, shape,
@@ -36,12 +36,12 @@ Shape spoilt_shape(Choose choose, const Shape& shape) {
                         shape.with(axis - 1, INT32_MAX).with(axis, 0)});
 }
 
-Tensor spoilt_tensor(Choose choose, const Table& table) {
-  Table x(spoilt_shape(choose, table.shape));
+Tensor corrupted_tensor(Choose choose, const Table& table) {
+  Table x(corrupted_shape(choose, table.shape));
   std::copy_n(table.data.begin(), std::min(table.data.size(), x.data.size()), x.data.begin());
   if (!x.data.empty()) {
     double& element = x.data[choose(static_cast<int>(x.data.size()))];
-    element = spoilt_number(choose, element);
+    element = corrupted_number(choose, element);
   }
   const DType dtype = seldom(choose, table.dtype == real ? DType::float32 : table.dtype,
                              {DType::boolean, DType::int32, DType::int64, DType::float16,
@@ -74,10 +74,10 @@ std::string run(const Op& op, const Sample& sample, const std::vector<Tensor>& i
 
 }  // namespace
 
-std::string run_spoilt(const Op& op, std::uint64_t variant, Choose choose) {
+std::string run_corrupted(const Op& op, std::uint64_t variant, Choose choose) {
   Draw d(Size::small, variant);
-  d.spoil_integer = [&](int64_t value) { return spoilt_integer(choose, value); };
-  d.spoil_number = [&](double value) { return spoilt_number(choose, value); };
+  d.corrupt_integer = [&](int64_t value) { return corrupted_integer(choose, value); };
+  d.corrupt_number = [&](double value) { return corrupted_number(choose, value); };
   const Sample sample = op.sample(d);
 
   const int64_t before = live_bytes();
@@ -85,7 +85,7 @@ std::string run_spoilt(const Op& op, std::uint64_t variant, Choose choose) {
   {
     std::vector<Tensor> inputs;
     for (const Table& x : sample.inputs) {
-      inputs.push_back(spoilt_tensor(choose, x));
+      inputs.push_back(corrupted_tensor(choose, x));
       call += text(" ", inputs.back());
     }
     if (std::getenv("PULLBACK_TEST_TRACE") != nullptr) std::fprintf(stderr, "%s\n", call.c_str());

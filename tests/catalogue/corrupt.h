@@ -9,6 +9,7 @@ namespace pullback::test {
 /// replaced. `choose(n)` makes each decision, from 0 to n - 1, where 0 leaves things as they are.
 /// The op may give a result or refuse. The return value tells what else it did, or is empty.
 /// With PULLBACK_TEST_TRACE set, the call is printed first, which tells what crashed or hung.
-std::string run_spoilt(const Op& op, std::uint64_t variant, const std::function<int(int)>& choose);
+std::string run_corrupted(const Op& op, std::uint64_t variant,
+                          const std::function<int(int)>& choose);
 
 }  // namespace pullback::test
