@@ -2,8 +2,10 @@
 #pragma once
 
 #include <deque>
+#include <optional>
 #include <string>
 
+#include "pullback/error.h"
 #include "pullback/pair.h"
 #include "tests/catalogue/table.h"
 
