@@ -15,8 +15,8 @@ void Tensor::backward(const Tensor& cotangent, bool retain_graph) const {
   const NoGrad no_grad;
   // Parameters change only after the sweep, so that an error in it leaves them as they were.
   add_to_grads(sweep({.call = "backward",
-                      .outputs = {this, 1},
-                      .seeds = {&cotangent, 1},
+                      .outputs = {*this},
+                      .seeds = {cotangent},
                       .is_target = [](const Node& node) { return node.is_leaf; },
                       .free_saved = !retain_graph}));
 }

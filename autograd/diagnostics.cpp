@@ -1,7 +1,6 @@
 #include "autograd/diagnostics.h"
 
 #include "autograd/observers.h"
-#include "autograd/scoped_value.h"
 
 namespace pullback {
 namespace {
@@ -59,27 +58,23 @@ Tensor checked_seed(const char* call, const Tensor& y, const Tensor& given) {
   return Tensor(given.array().astype(y.dtype()));
 }
 
-Gradients run_checked(const std::shared_ptr<Node>& node, const SavedPullback& saved,
-                      const Tensor& g, Needed needed) {
-  const Tensor y(saved.output, node);
-  const ScopedValue<const Node*> running(running_pullback, node.get());
-  const int64_t reads_before = host_reads;
+PullbackMonitor::PullbackMonitor(const Node& node)
+    : node_(node), running_(running_pullback, &node), host_reads_before_(host_reads) {}
 
-  Gradients gradients = saved.pullback(g, y, needed);
-
+void PullbackMonitor::check(const Tensor& g, const Tensor& y, Needed needed,
+                            Gradients& gradients) const {
   if (gradients.size() != needed.size()) {
-    throw ValueError(node->name, ": its pullback must give one gradient for each of its ",
+    throw ValueError(node_.name, ": its pullback must give one gradient for each of its ",
                      needed.size(), " inputs, but gave ", gradients.size(), ".");
   }
-  const bool bypassed_tape = host_reads != reads_before && is_recording();
+  const bool bypassed_tape = host_reads != host_reads_before_ && is_recording();
   for (size_t i = 0; i < gradients.size(); ++i) {
     if (needed[i] == 0) gradients[i] = none;
     if (!gradients[i]) continue;
-    check_gradient(*node, i, gradients[i]);
-    if (bypassed_tape) gradients[i] = forbid_differentiation(*node, g, y, gradients[i]);
+    check_gradient(node_, i, gradients[i]);
+    if (bypassed_tape) gradients[i] = forbid_differentiation(node_, g, y, gradients[i]);
   }
-  notify_pulled(*node, g, gradients);
-  return gradients;
+  notify_pulled(node_, g, gradients);
 }
 
 RuntimeError freed_error(const Node& node) {

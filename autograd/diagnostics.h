@@ -1,7 +1,8 @@
 // The sweep's checks and error messages. None of them changes the value of a right gradient.
 #pragma once
 
-#include "autograd/thread_safety.h"
+#include "autograd/scoped_value.h"
+#include "pullback/tape.h"
 
 namespace pullback {
 
@@ -9,10 +10,20 @@ namespace pullback {
 /// 1 if none is given and `y` is a single number.
 Tensor checked_seed(const char* call, const Tensor& y, const Tensor& given);
 
-/// Runs a node's pullback on the gradient `g` of its output, checks the result, and shows it to the
-/// observers. Gradients that are not needed come back as `none`.
-Gradients run_checked(const std::shared_ptr<Node>& node, const SavedPullback& saved,
-                      const Tensor& g, Needed needed);
+/// Lives while a node's pullback runs, so that errors and observers can name that node.
+class PullbackMonitor {
+ public:
+  explicit PullbackMonitor(const Node& node);
+
+  /// Checks the gradients that the pullback gave, drops any that are not needed, and shows them to
+  /// the observers. `g` and `y` are the pullback's arguments.
+  void check(const Tensor& g, const Tensor& y, Needed needed, Gradients& gradients) const;
+
+ private:
+  const Node& node_;
+  ScopedValue<const Node*> running_;
+  int64_t host_reads_before_;
+};
 
 /// The error for a sweep through a node whose pullback an earlier `backward` has freed.
 RuntimeError freed_error(const Node& node);

@@ -30,30 +30,32 @@ std::vector<std::shared_ptr<Node>> steps_behind(Tensors ys, int64_t oldest) {
 }
 
 /// Pass 2 goes forward and marks the steps that depend on a target. No others need a gradient.
-static void mark_needed_steps(Tape& tape, const SweepRequest& request) {
-  for (Step& step : tape.steps) {
-    step.is_target = request.is_target(*step.node);
-    for (const bool needed : tape.needed_inputs(step)) step.has_needed_input |= needed;
-    if (step.has_needed_input) check_not_freed(*step.node);
+static void mark_needed_steps(SweepTable& table, const SweepRequest& request) {
+  for (SweepEntry& entry : table.entries) {
+    entry.is_target = request.is_target(*entry.node);
+    for (const bool needed : table.needed_inputs(entry)) entry.has_needed_input |= needed;
+    if (entry.has_needed_input) check_not_freed(*entry.node);
   }
 }
 
 /// Pass 3 goes backward. All uses of a value come after it, so its gradient is complete when its
 /// turn comes. Its pullback turns that into a term of each input's gradient.
-static std::vector<TargetGradient> propagate_gradients(Tape& tape, const SweepRequest& request) {
+static std::vector<TargetGradient> propagate_gradients(SweepTable& table,
+                                                       const SweepRequest& request) {
   std::vector<TargetGradient> results;
-  for (size_t position = tape.steps.size(); position-- > 0;) {
-    Step& step = tape.steps[position];
-    const Tensor g = step.gradient.take(*step.node);
-    if (step.is_target) results.push_back({step.node, g ? g : zero_gradient(*step.node)});
-    if (g && step.is_needed()) notify_arrived(*step.node, g);
-    if (!g || !step.has_needed_input) continue;
+  for (size_t position = table.entries.size(); position-- > 0;) {
+    SweepEntry& entry = table.entries[position];
+    const Tensor g = entry.gradient.take(*entry.node);
+    if (entry.is_target) results.push_back({entry.node, g ? g : zero_gradient(*entry.node)});
+    if (g && entry.is_needed()) notify_arrived(*entry.node, g);
+    if (!g || !entry.has_needed_input) continue;
 
-    const SavedPullback pullback = saved_pullback(*step.node, request.free_saved);
-    if (postpone_small_selection(tape, step, pullback, g)) continue;  // a shortcut for slices
-    const Gradients terms = run_checked(step.node, pullback, g, tape.needed_inputs(step));
+    const SavedPullback saved = saved_pullback(entry.node, request.free_saved);
+    if (postpone_small_selection(table, entry, saved, g)) continue;  // a shortcut for slices
+    const Needed needed = table.needed_inputs(entry);
+    const Gradients terms = run_pullback(*entry.node, saved, g, needed);
     for (size_t i = 0; i < terms.size(); ++i) {
-      if (terms[i]) tape.input(step, i)->gradient.add(terms[i]);
+      if (needed[i] && terms[i]) table.input(entry, i)->gradient.add(terms[i]);
     }
   }
   std::reverse(results.begin(), results.end());
@@ -61,13 +63,23 @@ static std::vector<TargetGradient> propagate_gradients(Tape& tape, const SweepRe
 }
 
 std::vector<TargetGradient> sweep(const SweepRequest& request) {
-  Tape tape(steps_behind(request.outputs, request.oldest));
-  mark_needed_steps(tape, request);
+  SweepTable table(steps_behind(request.outputs, request.oldest));
+  mark_needed_steps(table, request);
   for (size_t i = 0; i < request.outputs.size(); ++i) {
+    // The derivative of an output with respect to itself is 1, unless the caller gave another seed.
     const Tensor seed = checked_seed(request.call, request.outputs[i], request.seeds[i]);
-    if (Step* output = tape.find(request.outputs[i].node().get())) output->gradient.add(seed);
+    if (SweepEntry* output = table.find(request.outputs[i].node().get()))
+      output->gradient.add(seed);
   }
-  return propagate_gradients(tape, request);
+  return propagate_gradients(table, request);
+}
+
+Gradients run_pullback(const Node& node, const SavedPullback& saved, const Tensor& g,
+                       Needed needed) {
+  const PullbackMonitor monitor(node);
+  Gradients terms = saved.pullback(g, saved.output, needed);
+  monitor.check(g, saved.output, needed, terms);
+  return terms;
 }
 
 }  // namespace pullback

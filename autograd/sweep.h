@@ -21,7 +21,7 @@ std::vector<TargetGradient> sweep(const SweepRequest& request);
 
 /// What one sweep knows about one node. It is kept apart from the node, so that sweeps can nest,
 /// and so that several threads can sweep the same graph.
-struct Step {
+struct SweepEntry {
   /// Whether the sweep has any use for this node's gradient.
   bool is_needed() const { return is_target || has_needed_input; }
 
@@ -31,26 +31,31 @@ struct Step {
   bool has_needed_input = false;
 };
 
-/// The steps of one sweep, in the order of recording.
-class Tape {
+/// An entry for each node on the tape, in the order of recording.
+class SweepTable {
  public:
-  explicit Tape(std::vector<std::shared_ptr<Node>> nodes);
+  explicit SweepTable(std::vector<std::shared_ptr<Node>> nodes);
 
-  /// The step of a node. It is null for a constant, and for a node from before the tape begins.
-  Step* find(const Node* node);
-  /// The step of input `i` of `step`, or null likewise.
-  Step* input(Step& step, size_t i);
-  /// For each input of `step`, whether its gradient is needed. It is valid until the next call.
-  Needed needed_inputs(Step& step);
+  /// A node's entry. It is null for a constant, and for a node from before the tape begins.
+  SweepEntry* find(const Node* node);
+  /// The entry of input `i` of `entry`, or null likewise.
+  SweepEntry* input(SweepEntry& entry, size_t i);
+  /// For each input of `entry`, whether its gradient is needed. It is valid until the next call.
+  Needed needed_inputs(SweepEntry& entry);
 
-  std::vector<Step> steps;
+  std::vector<SweepEntry> entries;
 
  private:
-  std::vector<char> needed_;  // reused, to spare an allocation for each step
+  std::vector<char> needed_;  // reused, to spare an allocation for each entry
 };
 
-/// If `step` selected a small part of its input, hands `g` to that input to be scattered later and
+/// Runs a node's pullback on the gradient `g` of its output, and gives one term for each input.
+Gradients run_pullback(const Node& node, const SavedPullback& saved, const Tensor& g,
+                       Needed needed);
+
+/// If `entry` selected a small part of its input, hands `g` to that input to be scattered later and
 /// gives true. selection.h says why.
-bool postpone_small_selection(Tape& tape, Step& step, const SavedPullback& saved, const Tensor& g);
+bool postpone_small_selection(SweepTable& table, SweepEntry& entry, const SavedPullback& saved,
+                              const Tensor& g);
 
 }  // namespace pullback

@@ -46,11 +46,11 @@ void check_not_freed(const Node& node) {
   if (!node.pullback) throw freed_error(node);
 }
 
-SavedPullback saved_pullback(Node& node, bool free) {
+SavedPullback saved_pullback(const std::shared_ptr<Node>& node, bool free) {
   const std::lock_guard lock(Node::mutex);
-  if (!node.pullback) throw freed_error(node);
-  if (free) return {std::exchange(node.pullback, nullptr), std::exchange(node.output, {})};
-  return {node.pullback, node.output};
+  if (!node->pullback) throw freed_error(*node);
+  if (!free) return {node->pullback, Tensor(node->output, node)};
+  return {std::exchange(node->pullback, nullptr), Tensor(std::exchange(node->output, {}), node)};
 }
 
 void add_to_grads(const std::vector<TargetGradient>& gradients) {

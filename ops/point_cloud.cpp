@@ -56,7 +56,8 @@ struct FlexArguments {
     const PerArray<Shape> shapes{.first = {batch, points, channels},
                                  .second = {batch, dims, points},
                                  .output = {batch, points, (dims + 1) * channels}};
-    return {"flex_moments", k, shapes, neighbors.ids};
+    const auto drop_constant_term = [](kernel::FlexMoments& linear) { linear.constant = 0; };
+    return {"flex_moments", k, shapes, neighbors.ids, drop_constant_term};
   }
 
   Precision precision;

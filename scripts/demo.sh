@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Check the five ops' gradients, then train a spatial transformer on Fashion-MNIST. Try --help.
+# Check the geometric ops' gradients, then train a spatial transformer on Fashion-MNIST. Try --help.
 source "$(dirname "$0")/common.sh"
 
 need_apt g++ cmake ninja-build ccache libeigen3-dev "${DEMO_PACKAGES[@]}"

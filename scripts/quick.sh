@@ -10,6 +10,7 @@ build build-quick -DPULLBACK_CUDA=OFF -DPULLBACK_EXAMPLES=OFF -DPULLBACK_MPI=OFF
 # The catalogue names a test after its op, as in flex_pooling, and other suites as in FlexPooling.
 filter=
 for word in "${@:-}"; do filter+="*$word*:*$(sed -E 's/(^|_)(.)/\U\2/g' <<<"$word")*:"; done
-build-quick/tests/pullback_tests --gtest_filter="$filter" --gtest_list_tests | grep '^  ' >/dev/null ||
+build-quick/tests/pullback_tests --gtest_filter="$filter" --gtest_list_tests |
+  sed 's/ *#.*//' | grep '^  ' ||
   { echo "No test's name holds '$*'. Try an op's name, such as grid_sample." >&2 && exit 2; }
 in_shards build-quick/tests/pullback_tests --gtest_filter="$filter"

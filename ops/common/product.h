@@ -35,28 +35,28 @@ struct Product {
   Kernel kernel;     // with every field set but `arrays`
   PerArray<Shape> shapes;
   Array indices = {};  // keeps alive any index array that the kernel points to
+  /// For an op that adds a constant term to its second input. That input's gradient lacks the term,
+  /// so this removes it from the kernel that differentiates that gradient.
+  void (*drop_constant_term)(Kernel&) = nullptr;
 
   /// Computes and records the missing array. `a` and `b` are the other two, in the order first,
   /// second, output.
   Tensor compute(Missing missing, const Tensor& a, const Tensor& b) const {
     const Missing role_a = missing == Missing::first ? Missing::second : Missing::first;
     const Missing role_b = missing == Missing::output ? Missing::second : Missing::output;
+    const auto make_kernel = [&](void* result) {
+      PerArray<const void*> data{};
+      data[role_a] = a.array().data();
+      data[role_b] = b.array().data();
+      Kernel k = kernel;
+      k.arrays = {a.dtype(), missing, data.first, data.second, data.output, result};
+      return k;
+    };
     Product for_gradient = *this;
     Array out = pullback::compute(for_gradient.shapes[missing], a.dtype(),
-                                  {&a.array(), &b.array(), &indices}, [&](void* result) {
-                                    PerArray<const void*> data{};
-                                    data[role_a] = a.array().data();
-                                    data[role_b] = b.array().data();
-                                    Kernel k = kernel;
-                                    k.arrays = {a.dtype(),   missing,     data.first,
-                                                data.second, data.output, result};
-                                    return k;
-                                  });
+                                  {&a.array(), &b.array(), &indices}, make_kernel);
 
-    // Flex moments are linear in the positions but for a constant term, whose derivative is 0.
-    if constexpr (requires { kernel.constant; }) {
-      if (missing == Missing::second) for_gradient.kernel.constant = 0;
-    }
+    if (drop_constant_term && missing == Missing::second) drop_constant_term(for_gradient.kernel);
     const auto rule = [for_gradient, missing, role_a, role_b, a = saved_for(b, a),
                        b = saved_for(a, b)](const Tensor& g, Needed needed) {
       // The cotangent takes the place of the array that was missing.

@@ -1,5 +1,5 @@
-// The checks that define the five ops, from the test suites of TensorFlow Addons, TensorFlow XLA,
-// Flex-Convolution and Paddle.
+// The checks that the geometric ops are required to pass, to stand in for the originals. They come
+// from the test suites of TensorFlow Addons, TensorFlow XLA, Flex-Convolution and Paddle.
 #include "tests/catalogue/draw.h"
 #include "tests/catalogue/references.h"
 #include "tests/cpp/support.h"

@@ -1,4 +1,7 @@
-"""The checks that define the five ops, from TensorFlow Addons, XLA, Flex-Convolution and Paddle."""
+"""The checks that the geometric ops are required to pass, to stand in for the originals.
+
+They come from TensorFlow Addons, XLA, Flex-Convolution and Paddle.
+"""
 
 import itertools
 

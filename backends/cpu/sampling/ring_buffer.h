@@ -1,4 +1,4 @@
-// A channels-last copy of only those pixels that a smooth warp is passing over.
+// A channels-last copy of only those pixels that an upright warp is passing over.
 #pragma once
 
 #include "backends/cpu/common/support.h"

@@ -5,12 +5,16 @@
 // them to a block of channels. Its vectors run along the points or along the channels, and the
 // second needs a pixel's channels side by side in memory:
 //
-//   channels last -+- few channels ----------------------------> points
-//                  +- many channels ---------------------------> channels_in_place
+//   channels last --+- few channels ------------------------------> points
+//                   +- many channels -----------------------------> channels_in_place
 //
-//   planes --------+- few channels, or few points -------------> points
-//                  +- many of both -+- large image, smooth warp -> channels_through_ring
-//                                   +- otherwise --------------> channels_transposed
+//   channels first -+- few channels, or few points ---------------> points
+//                   +- many of both -+- large image, upright warp -> channels_through_ring
+//                                    +- otherwise -----------------> channels_transposed
+//
+// A plane is one channel of a channels-first image, and a layer is one row of an image or one slice
+// of a volume. The warp holds the points' coordinates. It is upright if it moves steadily down the
+// layers, with each chunk touching only a few.
 //
 // sampling.cpp shares the chunks among threads, and chunk_sampler.h runs one chunk.
 #pragma once
@@ -74,8 +78,8 @@ BlockPlan choose_strategy(const Sampling& s, int64_t channels_left, Footprints<T
   // Nor does it pay for the few channels that may be left after the last whole block.
   if (channels_left <= few_channels<T>) return {Strategy::points, channels_left};
 
-  // A large copy would leave the cache before it is read. If the warp moves steadily down the
-  // image, only the rows that it is passing over need to be transposed at any one time.
+  // A large copy would leave the cache before it is read. With an upright warp, only the layers
+  // that it is passing over need to be transposed at any one time.
   const int64_t channels = std::min(transposed_pixel_bytes / int64_t{sizeof(T)}, channels_left);
   if (plane_bytes * s.channels >= min_ring_image_bytes) {
     const int64_t ring = RingBuffer<T>::size_for(footprints.live_layers() * layer_size(s));
