@@ -1,8 +1,8 @@
 """Runs the code in README.md and docs/ against the build in build/.
 
 A page's Python blocks are one program. Each C++ block is a whole program if it has a main, and
-otherwise the body of one. Errors carry the page's name and line numbers. A C++ block that opens with
-a file's name is left to test_worked_kernel.py.
+otherwise the body of one. Errors carry the page's name and line numbers. A C++ block that opens
+with a file's name is left to test_worked_kernel.py.
 """
 
 import re
