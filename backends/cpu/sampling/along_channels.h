@@ -99,7 +99,7 @@ class AlongChannels {
   }
 
  private:
-  static constexpr int pitch = ChunkTaps<T>::pitch;
+  static constexpr int64_t pitch = ChunkTaps<T>::pitch;
 
   /// The weights and offsets of `Taps` consecutive taps. It is a local object, so the compiler
   /// knows that no store to the image or the values changes it.
