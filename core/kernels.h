@@ -14,28 +14,36 @@
 #include "core/kernels/elementwise.h"
 #include "core/kernels/grids.h"
 #include "core/kernels/indexing.h"
+#include "core/kernels/linalg.h"
 #include "core/kernels/lrn.h"
 #include "core/kernels/matmul.h"
 #include "core/kernels/movement.h"
+#include "core/kernels/normalization.h"
+#include "core/kernels/optimizers.h"
 #include "core/kernels/point_cloud.h"
 #include "core/kernels/pooling.h"
 #include "core/kernels/reduce.h"
 #include "core/kernels/resize.h"
 #include "core/kernels/sampling.h"
+#include "core/kernels/softmax.h"
 
-#define PULLBACK_KERNELS(X)       \
-  PULLBACK_CONV_KERNELS(X)        \
-  PULLBACK_CORRELATION_KERNELS(X) \
-  PULLBACK_ELEMENTWISE_KERNELS(X) \
-  PULLBACK_GRIDS_KERNELS(X)       \
-  PULLBACK_INDEXING_KERNELS(X)    \
-  PULLBACK_LRN_KERNELS(X)         \
-  PULLBACK_MATMUL_KERNELS(X)      \
-  PULLBACK_MOVEMENT_KERNELS(X)    \
-  PULLBACK_POINT_CLOUD_KERNELS(X) \
-  PULLBACK_REDUCE_KERNELS(X)      \
-  PULLBACK_RESIZE_KERNELS(X)      \
-  PULLBACK_SAMPLING_KERNELS(X)    \
+#define PULLBACK_KERNELS(X)         \
+  PULLBACK_CONV_KERNELS(X)          \
+  PULLBACK_CORRELATION_KERNELS(X)   \
+  PULLBACK_ELEMENTWISE_KERNELS(X)   \
+  PULLBACK_GRIDS_KERNELS(X)         \
+  PULLBACK_INDEXING_KERNELS(X)      \
+  PULLBACK_LINALG_KERNELS(X)        \
+  PULLBACK_LRN_KERNELS(X)           \
+  PULLBACK_MATMUL_KERNELS(X)        \
+  PULLBACK_MOVEMENT_KERNELS(X)      \
+  PULLBACK_NORMALIZATION_KERNELS(X) \
+  PULLBACK_OPTIMIZERS_KERNELS(X)    \
+  PULLBACK_POINT_CLOUD_KERNELS(X)   \
+  PULLBACK_REDUCE_KERNELS(X)        \
+  PULLBACK_RESIZE_KERNELS(X)        \
+  PULLBACK_SAMPLING_KERNELS(X)      \
+  PULLBACK_SOFTMAX_KERNELS(X)       \
   PULLBACK_POOLING_KERNELS(X)
 
 namespace pullback {

@@ -42,7 +42,8 @@ Tensor conv2d(const Tensor& input, const Tensor& weight, const Tensor& bias,
   const auto [y, x] =
       Windows(images.size(), kernel_size, options.stride, options.padding, options.dilation);
 
-  const kernel::Conv conv{{}, images.batch(), images.channels(), out_channels, y, x};
+  const kernel::Conv conv{{},           images.batch(), 1, images.channels(),
+                          out_channels, unit_window,    y, x};
   const Shape out_shape = images.with(out_channels, {y.out, x.out});
   const Product<kernel::Conv> product{"conv2d", conv, {images.shape, weight.shape(), out_shape}};
   const Tensor out = product.compute(Missing::output, precision.in(input), precision.in(weight));
@@ -68,7 +69,8 @@ Tensor conv_transpose2d(const Tensor& input, const Tensor& weight, const Tensor&
   const kernel::Window x = transposed_window(&Pair::w, images.size(), kernel_size, options);
 
   // The result takes the place of a convolution's image, and `input` that of its output.
-  const kernel::Conv conv{{}, images.batch(), out_channels, images.channels(), y, x};
+  const kernel::Conv conv{{}, images.batch(), 1, out_channels, images.channels(), unit_window, y,
+                          x};
   const Shape out_shape = images.with(out_channels, {y.in, x.in});
   const Product<kernel::Conv> product{"conv2d", conv, {out_shape, weight.shape(), images.shape}};
   const Tensor out = product.compute(Missing::first, precision.in(weight), precision.in(input));

@@ -17,14 +17,6 @@ Tensor sum_keepdims(const Tensor& x, int axis) { return sum(x, axis, /*keepdims=
 
 }  // namespace
 
-Tensor leaky_relu(const Tensor& input, double negative_slope) {
-  const Call call("leaky_relu");
-  check_finite("negative_slope", negative_slope);
-  const Precision precision = Precision::real(input);
-  const Tensor x = precision.in(input);
-  return precision.out(where(x > 0, x, x * negative_slope));
-}
-
 Tensor softmax(const Tensor& input, int64_t dim) {
   const Call call("softmax");
   const int axis = checked_axis(dim, input);

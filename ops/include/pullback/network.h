@@ -1,12 +1,11 @@
 // Activations and losses that are composed of other ops, as in torch.nn.functional.
 #pragma once
 
+#include "pullback/activations.h"
 #include "pullback/tape.h"
 
 namespace pullback {
 
-/// x where x > 0, and x * negative_slope elsewhere. The slope at 0 is `negative_slope`.
-Tensor leaky_relu(const Tensor& input, double negative_slope = 0.01);
 /// exp(x) / sum(exp(x)) along `dim`, and its logarithm. Neither overflows for large x.
 Tensor softmax(const Tensor& input, int64_t dim = -1);
 Tensor log_softmax(const Tensor& input, int64_t dim = -1);

@@ -1,6 +1,7 @@
 // The whole library.
 #pragma once
 
+#include "pullback/activations.h"
 #include "pullback/checkpoint.h"
 #include "pullback/conv.h"
 #include "pullback/correlation.h"
@@ -11,15 +12,18 @@
 #include "pullback/gradcheck.h"
 #include "pullback/grids.h"
 #include "pullback/indexing.h"
+#include "pullback/linalg.h"
 #include "pullback/lrn.h"
 #include "pullback/matmul.h"
 #include "pullback/movement.h"
 #include "pullback/network.h"
 #include "pullback/nn.h"
+#include "pullback/normalization.h"
 #include "pullback/optim.h"
 #include "pullback/point_cloud.h"
 #include "pullback/pooling.h"
 #include "pullback/random.h"
+#include "pullback/recompute.h"
 #include "pullback/reduce.h"
 #include "pullback/sampling.h"
 #include "pullback/testing.h"

@@ -1,0 +1,3 @@
+#pragma once
+
+#define PULLBACK_SOFTMAX_KERNELS(X)
