@@ -3,6 +3,9 @@
 #include "pullback/activations.h"
 
 namespace pullback::python {
+
+PULLBACK_CHOICES(Approximate, "'none', 'tanh'");
+
 namespace {
 
 const Bindings bindings([](py::module_& m) {
@@ -19,6 +22,8 @@ const Bindings bindings([](py::module_& m) {
   def(m, "sqrt(x)", "The square root of each element.", sqrt);
   def(m, "sin(x)", "The sine of each element, which is in radians.", sin);
   def(m, "cos(x)", "The cosine of each element, which is in radians.", cos);
+  def(m, "acos(x)", "The arc cosine of each element, from 0 to pi, or NaN where `abs(x) > 1`.",
+      acos);
   def(m, "tanh(x)", "The hyperbolic tangent of each element.", tanh);
   def(m, "floor(x)", "Rounds each element down to a whole number. The derivative is 0.", floor);
   def(m, "round(x)",
@@ -27,12 +32,25 @@ const Bindings bindings([](py::module_& m) {
       round);
   def(m, "isfinite(x)", "A bool tensor that is true where `x` is neither infinite nor NaN.",
       isfinite);
+  def(m, "isnan(x)", "A bool tensor that is true where `x` is NaN.", isnan);
   def(m, "bitwise_invert(x)", "`~x`, for bools or integers.", bitwise_invert);
 
   def(m, "add(x1, x2)", "`x1 + x2`, with broadcasting.", add);
   def(m, "subtract(x1, x2)", "`x1 - x2`, with broadcasting.", subtract);
   def(m, "multiply(x1, x2)", "`x1 * x2`, with broadcasting.", multiply);
   def(m, "divide(x1, x2)", "`x1 / x2`, with broadcasting. Integers give float32.", divide);
+  def(m, "floor_divide(x1, x2)",
+      "`x1 // x2`, with broadcasting: the quotient, rounded down. The derivatives are 0. An\n"
+      "integer divisor of 0 raises `ValueError`.",
+      floor_divide);
+  def(m, "remainder(x1, x2)",
+      "`x1 % x2`, with broadcasting. The result has the sign of `x2`. An integer divisor of 0\n"
+      "raises `ValueError`.",
+      remainder);
+  def(m, "atan2(x1, x2)",
+      "The angle from -pi to pi of the point whose y is `x1` and whose x is `x2`, with\n"
+      "broadcasting. The derivatives at the origin are taken to be 0.",
+      atan2);
   def(m, "pow(x1, x2)", "`x1 ** x2`, with broadcasting. Integers have no negative powers.", pow);
   def(m, "maximum(x1, x2)",
       "The larger of each pair of elements, with broadcasting, or NaN if either is NaN. Where\n"
@@ -64,6 +82,18 @@ const Bindings bindings([](py::module_& m) {
   def(m, "leaky_relu(input, negative_slope=0.01)",
       "`input` where it is positive, and `negative_slope * input` elsewhere.", leaky_relu);
   def(m, "sigmoid(input)", "`1 / (1 + exp(-input))` for each element.", sigmoid);
+  def(m, "gelu(input, approximate='none')",
+      "Each element, times the probability that a standard normal variable is below it.\n\n"
+      "With `approximate='tanh'`, that probability is replaced by\n"
+      "`(1 + tanh(sqrt(2 / pi) * (input + 0.044715 * input**3))) / 2`.",
+      gelu);
+  def(m, "silu(input)", "`input * sigmoid(input)` for each element.", silu);
+  def(m, "softplus(input, beta=1.0, threshold=20.0)",
+      "`log(1 + exp(beta * input)) / beta` for each element, or `input` itself where\n"
+      "`beta * input > threshold`.",
+      [](const Tensor& input, double beta, double threshold) {
+        return softplus(input, {beta, threshold});
+      });
 });
 
 }  // namespace

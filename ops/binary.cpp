@@ -2,17 +2,14 @@
 //
 // To add one, give its formula in core/kernels/elementwise.h, declare it in pullback/elementwise.h,
 // and copy `divide` below. In a gradient, g is the cotangent of the result.
-#include "core/kernels/elementwise.h"
 #include "core/kernels/movement.h"
 #include "core/loop.h"
-#include "ops/common/support.h"
+#include "ops/common/unary.h"
 #include "pullback/elementwise.h"
 #include "pullback/reduce.h"
 
 namespace pullback {
 namespace {
-
-using kernel::BinaryOp;
 
 /// The dtype of an op's result. A plain number takes the dtype of the tensor beside it, unless the
 /// number is of a higher kind, in the order bool, integer, float.
@@ -23,6 +20,12 @@ DType result_type(const Operand& a, const Operand& b) {
   const DType tensor = a.tensor().dtype(), number = b.number()->dtype();
   const bool tensor_decides = is_float(tensor) || (is_integer(tensor) && !is_float(number));
   return tensor_decides ? tensor : promote(tensor, number);
+}
+
+/// The same for an op that gives float32 for bools and integers.
+DType real_result_type(const Operand& a, const Operand& b) {
+  const DType dtype = result_type(a, b);
+  return is_float(dtype) ? dtype : DType::float32;
 }
 
 /// The device of those operands that are tensors, or the CPU for two numbers.
@@ -71,7 +74,7 @@ struct Operands {
   }
 
   /// Records `out` and rounds it to the result's dtype. `grad_a(g)` and `grad_b(g)` give gradients
-  /// in the shape of `out`, which are summed here over the axes that were broadcast.
+  /// that may have the shape of `out`, and are summed here over the axes that were broadcast.
   template <class GradA, class GradB>
   Tensor record(const char* name, Array out, GradA grad_a, GradB grad_b) const {
     auto rule = [grad_a = std::move(grad_a), grad_b = std::move(grad_b), a_shape = a.shape(),
@@ -90,6 +93,33 @@ struct Operands {
 };
 
 constexpr auto identity = [](const Tensor& g) { return g; };
+
+/// Integers have no infinity or NaN to stand for the result of dividing by 0.
+void check_divisor(const Operands& in) {
+  broadcast_shapes(in.a.shape(), in.b.shape());  // A mismatch is the more basic error.
+  if (is_integer(in.b.dtype()) && sum(in.b == 0).item() > 0) {
+    throw ValueError("integers cannot be divided by 0. Replace the divisor's zeros with where.");
+  }
+}
+
+/// The gradient of atan2(y, x) by y. It is g * x / (x^2 + y^2), or 0 at the origin.
+Tensor angle_gradient(const Tensor& g, const Tensor& y, const Tensor& x) {
+  // In this unit the sum of squares neither overflows nor, but at the origin, falls below 1.
+  const Tensor larger = maximum(abs(x.detach()), abs(y.detach()));
+  const Tensor unit = where(larger == 0, 1, larger), across = x / unit, up = y / unit;
+  return g * (across / maximum(across * across + up * up, 1) / unit);
+}
+
+/// The gradient of x^exponent, for a plain number as the exponent.
+Tensor power_gradient(const Tensor& g, const Tensor& x, double exponent) {
+  // At x = 0, the general formulas would give these two a derivative of 0 * inf.
+  if (exponent == 0) return g * 0;
+  if (exponent == 1) return g;
+  const auto curvature = [](const Tensor& x, const OpConstants& constants) {
+    return constants.factor * (constants.factor - 1) * pow(x, constants.factor - 2);
+  };
+  return FusedGradient{"pow_grad", BinaryOp::pow_grad, curvature, {exponent}}(g, x);
+}
 
 /// `maximum` or `minimum`. The gradient goes to a wherever a is the result or is NaN.
 Tensor extremum_op(const char* name, BinaryOp op, const Operand& a, const Operand& b) {
@@ -145,7 +175,9 @@ Tensor subtract(const Operand& a, const Operand& b) {
 
   Array out = in.launch(BinaryOp::subtract);
 
-  return in.record("subtract", std::move(out), identity, negative);
+  // Summing first leaves less to negate.
+  auto grad_b = [shape = in.b.shape()](const Tensor& g) { return -sum_to(g, shape); };
+  return in.record("subtract", std::move(out), identity, std::move(grad_b));
 }
 
 Tensor multiply(const Operand& a, const Operand& b) {
@@ -161,16 +193,50 @@ Tensor multiply(const Operand& a, const Operand& b) {
 
 Tensor divide(const Operand& a, const Operand& b) {
   const Call call("divide");
-  const DType dtype = result_type(a, b);
-  const Operands in(a, b, is_float(dtype) ? dtype : DType::float32);
+  const Operands in(a, b, real_result_type(a, b));
 
   Array out = in.launch(BinaryOp::divide);
 
   auto grad_a = [b = in.b](const Tensor& g) { return g / b; };
   auto grad_b = [a = saved_for(in.b, in.a), b = in.b](const Tensor& g) {
-    return -(g / b) * (a / b);
+    return -sum_to((g / b) * (a / b), b.shape());
   };
   return in.record("divide", std::move(out), std::move(grad_a), std::move(grad_b));
+}
+
+Tensor floor_divide(const Operand& a, const Operand& b) {
+  const Call call("floor_divide");
+  const Operands in(a, b);
+  check_divisor(in);
+
+  Array out = in.launch(BinaryOp::floor_divide);
+
+  const auto zeros = [](const Tensor&, Needed) { return Gradients{none, none}; };
+  return in.precision.out(record("floor_divide", std::move(out), {in.a, in.b}, zeros));
+}
+
+Tensor remainder(const Operand& a, const Operand& b) {
+  const Call call("remainder");
+  const Operands in(a, b);
+  check_divisor(in);
+
+  Array out = in.launch(BinaryOp::remainder);
+
+  auto grad_b = [a = saved_for(in.b, in.a), b = saved_for(in.b, in.b)](const Tensor& g) {
+    return -g * floor_divide(a.detach(), b.detach());
+  };
+  return in.record("remainder", std::move(out), identity, std::move(grad_b));
+}
+
+Tensor atan2(const Operand& y, const Operand& x) {
+  const Call call("atan2");
+  const Operands in(y, x, real_result_type(y, x));
+
+  Array out = in.launch(BinaryOp::atan2);
+
+  auto grad_y = [y = in.a, x = in.b](const Tensor& g) { return angle_gradient(g, y, x); };
+  auto grad_x = [y = in.a, x = in.b](const Tensor& g) { return -angle_gradient(g, x, y); };
+  return in.record("atan2", std::move(out), std::move(grad_y), std::move(grad_x));
 }
 
 Tensor pow(const Operand& a, const Operand& b) {
@@ -184,10 +250,8 @@ Tensor pow(const Operand& a, const Operand& b) {
 
   // Both gradients substitute a 1 where the plain formula would give 0 * inf.
   auto grad_a = [a = in.a, b = in.b, number = b.number()](const Tensor& g) {
-    if (!number) return g * (b * pow(a, where((a == 0) & (b == 0), 1, b - 1)));
-    const double exponent = number->real();
-    if (exponent == 0) return g * 0;
-    return g * (exponent * (exponent == 2 ? a : pow(a, exponent - 1)));
+    if (number) return power_gradient(g, a, number->real());
+    return g * (b * pow(a, where((a == 0) & (b == 0), 1, b - 1)));
   };
   auto grad_b = [a = in.a, b = in.b](const Tensor& g) {
     const Tensor base = where(a == 0, 1, a);

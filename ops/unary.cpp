@@ -1,67 +1,18 @@
-// Elementwise ops of one tensor.
+// Elementwise ops of one tensor, other than the activations.
 //
 // To add one, give its formula in core/kernels/elementwise.h, declare it in pullback/elementwise.h,
 // and copy `exp` or `log` below. In a gradient, x is the input, y the output and g y's cotangent.
-#include "core/kernels/elementwise.h"
-#include "core/loop.h"
-#include "ops/common/support.h"
+#include "ops/common/unary.h"
 #include "pullback/elementwise.h"
 
 namespace pullback {
 namespace {
 
-using kernel::UnaryOp;
-
-/// What an op saves for its gradient.
-enum class Save { nothing, input, output };
-
-/// What an op does with an input of bools or integers.
-enum class Integers { to_float32, keep_dtype };
-
-/// Runs the kernel of `op` on x. It records nothing.
-Array launch_unary(UnaryOp op, const Tensor& x) {
-  kernel::check_dtype(op, x.dtype());
-  const DType result = op == UnaryOp::isfinite ? DType::boolean : x.dtype();
-  return compute(x.shape(), result, {&x.array()}, [&](void* out) {
-    return kernel::Unary{op, x.dtype(), x.size(), x.array().data(), out};
-  });
-}
-
-/// Checks, launches and records a differentiable op. `gradient(g, saved)` gives x's gradient, where
-/// `saved` is x, y or `none`, as `save` says.
-template <Save save, class Gradient>
-Tensor unary_op(const char* name, UnaryOp op, const Tensor& x, Gradient gradient,
-                Integers integers = Integers::to_float32) {
+/// A question about each element, with a bool for an answer.
+Tensor predicate_op(const char* name, UnaryOp op, const Tensor& x) {
   const Call call(name);
-  const Precision precision =
-      integers == Integers::keep_dtype ? Precision(x.dtype()) : Precision::real(x);
-  if (precision.compute != x.dtype()) {
-    return precision.out(unary_op<save>(name, op, precision.in(x), gradient));
-  }
-
-  Array out = launch_unary(op, x);
-
-  if constexpr (save == Save::output) {
-    return record(name, std::move(out), {x}, [gradient](const Tensor& g, const Tensor& y, Needed) {
-      return Gradients{gradient(g, y)};
-    });
-  } else {
-    return record(name, std::move(out), {x},
-                  [gradient, saved = save == Save::input ? x : none](const Tensor& g, Needed) {
-                    return Gradients{gradient(g, saved)};
-                  });
-  }
-}
-
-/// The gradient of relu in one pass: 0 where the constant y is at most 0, and g elsewhere.
-Tensor relu_gradient(const Tensor& g, const Array& y) {
-  Array out = compute(g.shape(), g.dtype(), {&y}, [&](void* data) {
-    const auto op = kernel::BinaryOp::where_positive;
-    const auto loop = flat_loop(y.size(), y.size(), y.size());
-    return kernel::Binary{op, g.dtype(), loop, g.array().data(), y.data(), data};
-  });
-  return record("relu_grad", std::move(out), {g},
-                [y](const Tensor& h, Needed) { return Gradients{relu_gradient(h, y)}; });
+  const Tensor real = Precision::real(x).in(x.detach());
+  return constant(name, launch_unary(op, real), {x});
 }
 
 /// `floor` or `round`. Integers are returned as they are, and a gradient of `none` means zeros.
@@ -88,21 +39,13 @@ Tensor to(const Tensor& x, Device device) {
 
 Tensor negative(const Tensor& x) {
   const auto gradient = [](const Tensor& g, const Tensor&) { return -g; };
-  return unary_op<Save::nothing>("negative", UnaryOp::negative, x, gradient, Integers::keep_dtype);
+  return unary_op<Save::nothing>("negative", UnaryOp::negative, x, gradient, {},
+                                 Integers::keep_dtype);
 }
 
 Tensor abs(const Tensor& x) {
-  const auto gradient = [](const Tensor& g, const Tensor& x) {
-    return g * Tensor(launch_unary(UnaryOp::sign, x));
-  };
-  return unary_op<Save::input>("abs", UnaryOp::abs, x, gradient, Integers::keep_dtype);
-}
-
-Tensor relu(const Tensor& x) {
-  const auto gradient = [](const Tensor& g, const Tensor& y) {
-    return relu_gradient(g, y.array());
-  };
-  return unary_op<Save::output>("relu", UnaryOp::relu, x, gradient, Integers::keep_dtype);
+  const FusedGradient gradient{"abs_grad", BinaryOp::abs_grad};
+  return unary_op<Save::input>("abs", UnaryOp::abs, x, gradient, {}, Integers::keep_dtype);
 }
 
 Tensor exp(const Tensor& x) {
@@ -126,33 +69,30 @@ Tensor sqrt(const Tensor& x) {
 }
 
 Tensor sin(const Tensor& x) {
-  const auto gradient = [](const Tensor& g, const Tensor& x) { return g * cos(x); };
+  const auto curvature = [](const Tensor& x, const OpConstants&) { return -sin(x); };
+  const FusedGradient gradient{"sin_grad", BinaryOp::sin_grad, curvature};
   return unary_op<Save::input>("sin", UnaryOp::sin, x, gradient);
 }
 
 Tensor cos(const Tensor& x) {
-  const auto gradient = [](const Tensor& g, const Tensor& x) { return -g * sin(x); };
+  const auto curvature = [](const Tensor& x, const OpConstants&) { return -cos(x); };
+  const FusedGradient gradient{"cos_grad", BinaryOp::cos_grad, curvature};
   return unary_op<Save::input>("cos", UnaryOp::cos, x, gradient);
 }
 
-Tensor tanh(const Tensor& x) {
-  const auto gradient = [](const Tensor& g, const Tensor& y) { return g * (1 - y * y); };
-  return unary_op<Save::output>("tanh", UnaryOp::tanh, x, gradient);
-}
-
-Tensor sigmoid(const Tensor& x) {
-  const auto gradient = [](const Tensor& g, const Tensor& y) { return g * y * (1 - y); };
-  return unary_op<Save::output>("sigmoid", UnaryOp::sigmoid, x, gradient);
+Tensor acos(const Tensor& x) {
+  // Near 1 and -1, this product keeps the digits that 1 - x * x would cancel.
+  const auto gradient = [](const Tensor& g, const Tensor& x) {
+    return -g / sqrt((1 - x) * (1 + x));
+  };
+  return unary_op<Save::input>("acos", UnaryOp::acos, x, gradient);
 }
 
 Tensor floor(const Tensor& x) { return rounding_op("floor", UnaryOp::floor, x); }
 Tensor round(const Tensor& x) { return rounding_op("round", UnaryOp::round, x); }
 
-Tensor isfinite(const Tensor& x) {
-  const Call call("isfinite");
-  const Tensor real = Precision::real(x).in(x.detach());
-  return constant("isfinite", launch_unary(UnaryOp::isfinite, real), {x});
-}
+Tensor isfinite(const Tensor& x) { return predicate_op("isfinite", UnaryOp::isfinite, x); }
+Tensor isnan(const Tensor& x) { return predicate_op("isnan", UnaryOp::isnan, x); }
 
 Tensor bitwise_invert(const Tensor& x) {
   const Call call("bitwise_invert");

@@ -1,35 +1,88 @@
 // Elementwise functions of two arrays, and `where`, with broadcasting. They run row by row. Each
 // common pattern of strides along a row has a loop of its own, which the compiler vectorises.
 #include "backends/cpu/common/strided_loop.h"
-#include "core/kernels/elementwise.h"
+#include "backends/cpu/common/vector_pow.h"
 #include "core/kernels/movement.h"
 
 namespace pullback::cpu {
 namespace {
 
-constexpr double ns_per_simple_op = 0.25, ns_per_pow = 4, ns_per_select = 0.4;
+constexpr double ns_per_simple_op = 0.25, ns_per_library_call = 3, ns_per_select = 0.4;
 
-/// Each stride is 1, or 0 for an operand that is broadcast along the row.
+template <class Op, class... Others>
+constexpr bool is_one_of = (std::is_same_v<Op, Others> || ...);
+
+/// Whether the formula takes a few instructions on floats, and no call of the maths library.
+template <class Op>
+constexpr bool is_simple =
+    !HasVectorForm<Op, float, Floats, Floats> &&
+    !is_one_of<Op, op::pow, op::pow_grad, op::atan2, op::floor_divide, op::remainder>;
+
+/// Each stride on the last axis is 1, or 0 for an operand that is broadcast along the row.
 template <class Op, class T>
-void binary_row(const void* first, int64_t stride_a, const void* second, int64_t stride_b,
-                void* result, int64_t size) {
+void binary_row(const Binary& k, const void* first, const void* second, int64_t flat,
+                int64_t size) {
+  const Op f{k.constants};
   const T* __restrict a = as<T>(first);
   const T* __restrict b = as<T>(second);
-  auto* __restrict out = as<decltype(Op{}(*a, *b))>(result);
-  constexpr bool is_pow = std::is_same_v<Op, op::pow>;
-  if constexpr (is_pow) {
-    if (stride_b == 0 && *b == T(2))
-      return binary_row<op::multiply, T>(a, stride_a, a, stride_a, out, size);
-  }
-  if (is_pow || !is_real<T> || stride_a + stride_b == 0) {
-    for (int64_t i = 0; i < size; ++i) out[i] = Op{}(a[i * stride_a], b[i * stride_b]);
+  auto* __restrict out = as<decltype(f(*a, *b))>(k.out) + flat;
+  const int last = k.loop.rank - 1;
+  const int64_t stride_a = k.loop.strides[0][last], stride_b = k.loop.strides[1][last];
+  if constexpr (std::is_same_v<Op, op::pow> && std::is_same_v<T, float>) {
+    if (stride_b == 0 || k.loop.size == 1) return pow_row({a, stride_a}, *b, out, size);
+    pow_row({a, stride_a}, FloatRow{b, stride_b}, out, size);
+  } else if constexpr (std::is_same_v<Op, op::pow_grad> && std::is_same_v<T, float>) {
+    pow_row({b, stride_b}, T(f.factor - 1), out, size);
+    for (int64_t i = 0; i < size; ++i) out[i] = T(f.factor) * out[i] * a[i * stride_a];
+  } else if constexpr (HasVectorForm<Op, T, Floats, Floats>) {
+    const FloatRow g{a, stride_a}, x{b, stride_b};
+    for (int64_t i = 0; i < size; i += lanes<T>)
+      store(out + i, vector_form(f, g.load(i, size - i), x.load(i, size - i)), size - i);
+  } else if (std::is_same_v<Op, op::pow> && stride_a == 1 && stride_b == 0 && *b == T(2)) {
+    for (int64_t i = 0; i < size; ++i) out[i] = f(a[i], T(2));
+  } else if (!is_simple<Op> || !is_real<T> || stride_a + stride_b == 0) {
+    for (int64_t i = 0; i < size; ++i) out[i] = f(a[i * stride_a], b[i * stride_b]);
   } else if (stride_b == 0) {
-    for (int64_t i = 0; i < size; ++i) out[i] = Op{}(a[i], *b);
+    for (int64_t i = 0; i < size; ++i) out[i] = f(a[i], *b);
   } else if (stride_a == 0) {
-    for (int64_t i = 0; i < size; ++i) out[i] = Op{}(*a, b[i]);
+    for (int64_t i = 0; i < size; ++i) out[i] = f(*a, b[i]);
   } else {
-    for (int64_t i = 0; i < size; ++i) out[i] = Op{}(a[i], b[i]);
+    for (int64_t i = 0; i < size; ++i) out[i] = f(a[i], b[i]);
   }
+}
+
+/// Through a function pointer, all ops and dtypes share one copy of the outer loops.
+using RowFunction = decltype(&binary_row<op::add, float>);
+
+/// A row shorter than this costs more to start than to run.
+constexpr int64_t short_row = 32;
+
+/// Whether that operand is one short row for many rows of the other, as in [N, 2] * [2].
+bool repeats_short_row(const Loop<2>& loop, int operand) {
+  constexpr int64_t many_rows = 16;  // Fewer would not repay the copying.
+  const int last = loop.rank - 1;
+  if (last == 0 || loop.shape[last] >= short_row || loop.shape[last - 1] < many_rows) return false;
+  const int64_t *own = loop.strides[operand], *other = loop.strides[1 - operand];
+  return own[last] == 1 && own[last - 1] == 0 && other[last] == 1;
+}
+
+/// Lays copies of that row end to end, so that many short rows run as one long one.
+void run_tiled(const Binary& k, RowFunction row, double ns_per_element, int operand) {
+  constexpr int64_t max_run = 512;  // This hides the cost of a start, and fits the first cache.
+  Loop<2> planes = k.loop;
+  const int64_t length = planes.shape[--planes.rank], bytes = item_size(k.dtype);
+  planes.shape[planes.rank - 1] *= length;
+  planes.strides[1 - operand][planes.rank - 1] = 1;
+  parallel_rows(planes, ns_per_element, [&](int64_t flat, const int64_t* offsets, int64_t count) {
+    const char* data[] = {as<char>(k.a) + offsets[0] * bytes, as<char>(k.b) + offsets[1] * bytes};
+    alignas(cache_line_bytes) char tile[(max_run + 2 * short_row) * sizeof(double)];
+    const int64_t phase = flat % length, run = std::min(max_run / length * length, count);
+    for (int64_t i = 0; i < phase + run; i += length)
+      memcpy(tile + i * bytes, data[operand], length * bytes);
+    data[operand] = tile + phase * bytes;
+    for (int64_t i = 0; i < count; i += run, data[1 - operand] += run * bytes)
+      row(k, data[0], data[1], flat + i, std::min(run, count - i));
+  });
 }
 
 template <class T>
@@ -57,20 +110,18 @@ void select(const Select& k) {
 }  // namespace
 
 void run(const Binary& k) {
-  // Through a function pointer, all ops and dtypes share one copy of the outer loop.
-  decltype(&binary_row<op::add, float>) row = nullptr;
-  int64_t out_bytes = 0;
-  with_op(k.op, k.dtype, [&]<class Op, class T>(Op f, T zero) {
+  RowFunction row = nullptr;
+  double ns_per_element = 0;
+  with_op(k.op, k.dtype, [&]<class Op, class T>(Op, T) {
     row = binary_row<Op, T>;
-    out_bytes = sizeof f(zero, zero);
+    ns_per_element = is_simple<Op> ? ns_per_simple_op : ns_per_library_call;
   });
-  const int64_t in_bytes = item_size(k.dtype);
-  const int last = k.loop.rank - 1;
-  const double ns_per_element = k.op == BinaryOp::pow ? ns_per_pow : ns_per_simple_op;
+  for (const int operand : {0, 1}) {
+    if (repeats_short_row(k.loop, operand)) return run_tiled(k, row, ns_per_element, operand);
+  }
+  const int64_t bytes = item_size(k.dtype);
   parallel_rows(k.loop, ns_per_element, [&](int64_t flat, const int64_t* offsets, int64_t count) {
-    row(as<char>(k.a) + offsets[0] * in_bytes, k.loop.strides[0][last],
-        as<char>(k.b) + offsets[1] * in_bytes, k.loop.strides[1][last],
-        as<char>(k.out) + flat * out_bytes, count);
+    row(k, as<char>(k.a) + offsets[0] * bytes, as<char>(k.b) + offsets[1] * bytes, flat, count);
   });
 }
 

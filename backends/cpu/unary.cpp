@@ -1,37 +1,17 @@
-// Elementwise functions of one array. Most are plain loops that the compiler vectorises. It cannot
-// vectorise calls to the maths library, so the commonest of those have vector forms in float32.
-#include "backends/cpu/common/vector_math.h"
-#include "core/kernels/elementwise.h"
+// Elementwise functions of one array. Those without a vector form are plain loops, which the
+// compiler vectorises unless they call the maths library.
+#include "backends/cpu/common/vector_forms.h"
 
 namespace pullback::cpu {
 namespace {
 
-using Floats = Vec<float>;
-
-/// Near 0, the formula 1 - 2 / (e^2x + 1) would cancel, so the Taylor series is used up to x^11.
-Floats vector_form(op::tanh, Floats x) {
-  constexpr float max_square_for_series = 0.16F;  // Below this, later terms are under an ulp.
-  const Floats s = x * x;
-  const Floats tail = 2.F / 15 + s * (-17.F / 315 + s * (62.F / 2835 - s * (1382.F / 155925)));
-  const Floats series = x + x * s * (-1.F / 3 + s * tail);
-  return s < max_square_for_series ? series : 1 - 2 / (vector_exp(2 * x) + 1);
-}
-PULLBACK_INLINE Floats vector_form(op::exp, Floats x) { return vector_exp(x); }
-PULLBACK_INLINE Floats vector_form(op::log, Floats x) { return vector_log(x); }
-PULLBACK_INLINE Floats vector_form(op::sigmoid, Floats x) { return 1 / (1 + vector_exp(-x)); }
-
-template <class Op, class T>
-concept HasVectorForm = std::is_same_v<T, float> && requires {
-  vector_form(Op{}, Floats{});
-};
-
 template <class Op, class T, class Result>
-void unary_row(const T* __restrict in, Result* __restrict out, int64_t size) {
-  if constexpr (HasVectorForm<Op, T>) {
+void unary_row(Op f, const T* __restrict in, Result* __restrict out, int64_t size) {
+  if constexpr (HasVectorForm<Op, T, Floats>) {
     for (int64_t i = 0; i < size; i += lanes<T>)
-      store(out + i, vector_form(Op{}, load(in + i, size - i)), size - i);
+      store(out + i, vector_form(f, load(in + i, size - i)), size - i);
   } else {
-    for (int64_t i = 0; i < size; ++i) out[i] = Op{}(in[i]);
+    for (int64_t i = 0; i < size; ++i) out[i] = f(in[i]);
   }
 }
 
@@ -39,7 +19,8 @@ void unary_row(const T* __restrict in, Result* __restrict out, int64_t size) {
 double ns_per_element(UnaryOp op) {
   constexpr double ns_per_simple_op = 0.2, ns_per_library_call = 2;
   using enum UnaryOp;
-  for (const UnaryOp simple : {negative, abs, sign, relu, invert, floor, round, isfinite}) {
+  for (const UnaryOp simple :
+       {negative, abs, invert, floor, round, isfinite, isnan, relu, leaky_relu}) {
     if (op == simple) return ns_per_simple_op;
   }
   return ns_per_library_call;
@@ -50,7 +31,8 @@ double ns_per_element(UnaryOp op) {
 void run(const Unary& k) {
   parallel_for(k.size, ns_per_element(k.op), [&](int64_t begin, int64_t end) {
     with_op(k.op, k.dtype, [&]<class Op, class T>(Op f, T zero) {
-      unary_row<Op>(as<T>(k.in) + begin, as<decltype(f(zero))>(k.out) + begin, end - begin);
+      auto* out = as<decltype(f(zero))>(k.out);
+      unary_row(Op{k.constants}, as<T>(k.in) + begin, out + begin, end - begin);
     });
   });
 }

@@ -6,10 +6,10 @@ namespace pullback::cuda {
 namespace {
 
 template <class Op, class T>
-__global__ void binary(StridedLoop<2> loop, const T* a, const T* b, void* out) {
+__global__ void binary(Op op, StridedLoop<2> loop, const T* a, const T* b, void* out) {
   for (const int64_t i : grid_stride(loop.size)) {
     const auto [in_a, in_b] = loop.offsets(i).at;
-    auto result = Op{}(a[in_a], b[in_b]);
+    auto result = op(a[in_a], b[in_b]);
     as<decltype(result)>(out)[i] = result;
   }
 }
@@ -19,7 +19,8 @@ __global__ void binary(StridedLoop<2> loop, const T* a, const T* b, void* out) {
 void run(const Binary& k) {
   const Grid grid = grid_for(k.loop.size);
   with_op(k.op, k.dtype, [&]<class Op, class T>(Op, T) {
-    launch_kernel(binary<Op, T>, grid, StridedLoop(k.loop), as<T>(k.a), as<T>(k.b), k.out);
+    launch_kernel(binary<Op, T>, grid, Op{k.constants}, StridedLoop(k.loop), as<T>(k.a), as<T>(k.b),
+                  k.out);
   });
 }
 

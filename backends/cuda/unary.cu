@@ -6,9 +6,9 @@ namespace pullback::cuda {
 namespace {
 
 template <class Op, class T>
-__global__ void unary(int64_t size, const T* in, void* out) {
+__global__ void unary(Op op, int64_t size, const T* in, void* out) {
   for (const int64_t i : grid_stride(size)) {
-    auto result = Op{}(in[i]);
+    auto result = op(in[i]);
     as<decltype(result)>(out)[i] = result;
   }
 }
@@ -17,7 +17,7 @@ __global__ void unary(int64_t size, const T* in, void* out) {
 
 void run(const Unary& k) {
   with_op(k.op, k.dtype, [&]<class Op, class T>(Op, T) {
-    launch_kernel(unary<Op, T>, grid_for(k.size), k.size, as<T>(k.in), k.out);
+    launch_kernel(unary<Op, T>, grid_for(k.size), Op{k.constants}, k.size, as<T>(k.in), k.out);
   });
 }
 

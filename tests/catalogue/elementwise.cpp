@@ -88,6 +88,35 @@ Sample divide_sample(Draw& d) {
       });
 }
 
+/// Both signs of each operand, with no float quotient near a whole number, where the result jumps.
+Sampler floored(Binary op, X (*formula)(X, X)) {
+  return [=](Draw& d) {
+    const DType dtype = d.every({real, real, d.any({int32, int64})});
+    return binary(d, op, formula, dtype, [&](int which, const Shape& shape) {
+      if (dtype == real) {
+        Table x = d.values(shape, 0.01, which == 0 ? 0.2 : 0.05);
+        for (X& a : x.data) a += which == 0 ? d.any<X>({-5, -3, -1, 1, 3, 5}) : d.any<X>({-2, 2});
+        return x;
+      }
+      Table x = d.integers(shape, -9, 9, dtype);
+      if (which == 1) std::ranges::replace(x.data, 0, 1);
+      return x;
+    });
+  };
+}
+
+/// Every quadrant, but not the negative x axis, where the angle jumps.
+Sample atan2_sample(Draw& d) {
+  return binary(
+      d, atan2, [](X y, X x) { return std::atan2(y, x); }, real,
+      [&](int which, const Shape& shape) {
+        if (which == 1) return d.values(shape);
+        Table y = d.values(shape, 0.4, 2);
+        for (X& a : y.data) a *= d.any({-1, 1});
+        return y;
+      });
+}
+
 Sample pow_sample(Draw& d) {
   const bool whole = d.every({false, false, true});
   return binary(
@@ -136,12 +165,15 @@ Sample astype_sample(Draw& d) {
           }};
 }
 
-Sample isfinite_sample(Draw& d) {
-  Table input = d.values(d.any_shape());
-  for (X& a : input.data) a = d.any<X>({a, a, a, INFINITY, -INFINITY, NAN});
-  return {{input},
-          [](Tensors x) { return isfinite(x[0]); },
-          [](Tables x) { return mapped(x[0], boolean, [](X a) { return a - a == 0; }); }};
+/// A question about floats that may be infinite or NaN.
+Sampler predicate(Tensor (*op)(const Tensor&), X (*formula)(X)) {
+  return [=](Draw& d) -> Sample {
+    Table input = d.values(d.any_shape());
+    for (X& a : input.data) a = d.any<X>({a, a, a, INFINITY, -INFINITY, NAN});
+    return {{input},
+            [=](Tensors x) { return op(x[0]); },
+            [=](Tables x) { return mapped(x[0], boolean, formula); }};
+  };
 }
 
 Sample invert_sample(Draw& d) {
@@ -154,10 +186,37 @@ Sample invert_sample(Draw& d) {
 }
 
 Sample leaky_relu_sample(Draw& d) {
-  const double slope = d.option("negative_slope", d.number(-0.5, 0.5));
+  const double slope = d.option("negative_slope", d.every({1, -1, 0}) * d.number(0.01, 1.5));
   return {{d.values(d.any_shape())},
           [=](Tensors x) { return leaky_relu(x[0], slope); },
           [=](Tables x) { return mapped(x[0], real, [=](X a) { return a > 0 ? a : slope * a; }); }};
+}
+
+Sample gelu_sample(Draw& d) {
+  const Approximate approximate = d.every({Approximate::none, Approximate::tanh});
+  const auto formula = [=](X a) {
+    if (approximate == Approximate::none) return a * (1 + std::erf(a / std::sqrt(2))) / 2;
+    return a * (1 + std::tanh(std::sqrt(2 / M_PI) * (a + 0.044715 * a * a * a))) / 2;
+  };
+  return {{d.values(d.any_shape(), -4, 4)},
+          [=](Tensors x) { return gelu(x[0], approximate); },
+          [=](Tables x) { return mapped(x[0], real, formula); }};
+}
+
+Sample softplus_sample(Draw& d) {
+  const double beta = d.option("beta", d.every({1, -1}) * d.number(0.5, 2));
+  // The result jumps at the threshold, so a threshold of 0 lies in a gap between the inputs.
+  const double threshold = d.option("threshold", d.every({20.0, 0.0}));
+  Table input = d.values(d.any_shape());
+  for (X& a : input.data) a += std::copysign(0.1, a);
+  const auto formula = [=](X a) {
+    return beta * a > threshold ? a : std::log(1 + std::exp(beta * a)) / beta;
+  };
+  return {{input},
+          [=](Tensors x) {
+            return softplus(x[0], {beta, threshold});
+          },
+          [=](Tables x) { return mapped(x[0], real, formula); }};
 }
 
 #define NO_TENSOR(op) REFUSES(ValueError, "a tensor is missing", op(none))
@@ -177,12 +236,21 @@ const Family family{
     Op{"sqrt", smooth(sqrt, [](X a) { return std::sqrt(a); }, 0.2), {NO_TENSOR(sqrt)}},
     Op{"sin", smooth(sin, [](X a) { return std::sin(a); }, -9, 9), {NO_TENSOR(sin)}},
     Op{"cos", smooth(cos, [](X a) { return std::cos(a); }, -9, 9), {NO_TENSOR(cos)}},
+    Op{"acos", smooth(acos, [](X a) { return std::acos(a); }, -0.8, 0.8), {NO_TENSOR(acos)}},
     Op{"tanh", smooth(tanh, [](X a) { return std::tanh(a); }), {NO_TENSOR(tanh)}},
     Op{"sigmoid", smooth(sigmoid, [](X a) { return 1 / (1 + std::exp(-a)); }),
        {NO_TENSOR(sigmoid)}},
     Op{"leaky_relu", leaky_relu_sample,
        {REFUSES(ValueError, "negative_slope must be finite", leaky_relu(floats({2}), NAN))}},
-    Op{"isfinite", isfinite_sample, {NO_TENSOR(isfinite)}},
+    Op{"gelu", gelu_sample, {NO_TENSOR(gelu)}},
+    Op{"silu", smooth(silu, [](X a) { return a / (1 + std::exp(-a)); }, -6, 6), {NO_TENSOR(silu)}},
+    Op{"softplus", softplus_sample,
+       {NO_TENSOR(softplus),
+        REFUSES(ValueError, "beta must not be 0", softplus(floats({2}), {.beta = 0})),
+        REFUSES(ValueError, "beta must be finite", softplus(floats({2}), {.beta = INFINITY})),
+        REFUSES(ValueError, "must not be NaN", softplus(floats({2}), {.threshold = NAN}))}},
+    Op{"isfinite", predicate(isfinite, [](X a) -> X { return a - a == 0; }), {NO_TENSOR(isfinite)}},
+    Op{"isnan", predicate(isnan, [](X a) -> X { return std::isnan(a); }), {NO_TENSOR(isnan)}},
     Op{"astype", astype_sample, {REFUSES(ValueError, "is missing", astype(none, int32))}},
 
     Op{"add", arithmetic(add, [](X a, X b) { return a + b; }),
@@ -192,6 +260,13 @@ const Family family{
        {NO_BROADCAST(subtract), REFUSES(TypeError, "bool", bools({2}) - bools({2}))}},
     Op{"multiply", arithmetic(multiply, [](X a, X b) { return a * b; }), {NO_BROADCAST(multiply)}},
     Op{"divide", divide_sample, {NO_BROADCAST(divide)}},
+    Op{"floor_divide", floored(floor_divide, [](X a, X b) { return std::floor(a / b); }),
+       {NO_BROADCAST(floor_divide), REFUSES(TypeError, "bool", floor_divide(bools({2}), true)),
+        REFUSES(ValueError, "cannot be divided by 0", floor_divide(1, ints({2})))}},
+    Op{"remainder", floored(remainder, [](X a, X b) { return a - b * std::floor(a / b); }),
+       {NO_BROADCAST(remainder), REFUSES(TypeError, "bool", bools({2}) % true),
+        REFUSES(ValueError, "cannot be divided by 0", ints({2}) % 0)}},
+    Op{"atan2", atan2_sample, {NO_BROADCAST(atan2)}},
     Op{"pow", pow_sample,
        {NO_BROADCAST(pow), REFUSES(ValueError, "no negative powers", pow(ints({2}), -1))}},
     Op{"maximum", arithmetic(maximum, [](X a, X b) { return a < b ? b : a; }),

@@ -48,11 +48,18 @@ PULLBACK_INLINE V vector_inverse_three_quarters(V x) {
   return 1 / (root * vector_sqrt(root));
 }
 
+/// 2^n, from the whole number n plus `integer_shift`.
+template <class V, class T = ElementOf<V>>
+PULLBACK_INLINE V shifted_power_of_two(V shifted) {
+  using F = FloatFormat<T>;
+  using Bits = Vec<std::make_unsigned_t<SameSizeInt<T>>>;
+  return bits_as<V>((bits_as<Bits>(shifted) + F::exponent_bias) << F::fraction_bits);
+}
+
 /// Writes x as n ln 2 + r, so that e^x = 2^n e^r, and takes e^r from its Taylor series.
 template <class V, class T = ElementOf<V>>
 PULLBACK_INLINE V vector_exp(V x) {
   using F = FloatFormat<T>;
-  using Bits = Vec<std::make_unsigned_t<SameSizeInt<T>>>;
   constexpr T limit = F::is_float32 ? 105 : 750;  // Beyond this, e^x rounds to 0 or to inf.
   const V capped = x > limit ? broadcast(limit) : x;
   x = x < -limit ? broadcast(-limit) : capped;
@@ -68,23 +75,18 @@ PULLBACK_INLINE V vector_exp(V x) {
   for (int k = degree; k > 0; --k) series = series * r + static_cast<T>(coefficient *= k);
 
   // 2^n is applied as two factors, since it may be out of range when the result is not.
-  const auto power_of_two = [](V whole) {
-    return bits_as<V>((bits_as<Bits>(whole + F::integer_shift) + F::exponent_bias)
-                      << F::fraction_bits);
-  };
   const V half = VectorRounding::down(n / 2);
-  return series * power_of_two(half) * power_of_two(n - half);
+  return series * shifted_power_of_two(half + F::integer_shift) *
+         shifted_power_of_two(n - half + F::integer_shift);
 }
 
-/// Writes x as 2^n (1 + f) with 1 + f in [sqrt(1/2), sqrt(2)), and takes
-/// ln(1 + f) = 2 atanh(f / (f + 2)) from its series.
+/// The n and f for which a positive, finite x is 2^n (1 + f), with 1 + f in [sqrt(1/2), sqrt(2)).
 template <class V, class T = ElementOf<V>>
-PULLBACK_INLINE V vector_log(V x) {
+PULLBACK_INLINE std::pair<V, V> split_exponent(V x) {
   using F = FloatFormat<T>;
   using Word = std::make_unsigned_t<SameSizeInt<T>>;
-  using Limits = std::numeric_limits<T>;
   constexpr int boost = 54;  // Times 2^54, a subnormal of either type is a normal number.
-  const auto subnormal = x < Limits::min();
+  const auto subnormal = x < std::numeric_limits<T>::min();
   const V normal = subnormal ? x * T(int64_t{1} << boost) : x;
   // This offset makes the exponent field step up at sqrt(2) times a power of two.
   const auto sqrt_half = bits_as<Word>(std::numbers::sqrt2_v<T> / 2);
@@ -93,8 +95,15 @@ PULLBACK_INLINE V vector_log(V x) {
       bits_as<V>((bits >> F::fraction_bits) + bits_as<Word>(F::integer_shift)) - F::integer_shift;
   const V n = biased -
               (subnormal ? broadcast<T>(F::exponent_bias + boost) : broadcast<T>(F::exponent_bias));
-  const V f = bits_as<V>((bits & ((Word{1} << F::fraction_bits) - 1)) + sqrt_half) - 1;
+  return {n, bits_as<V>((bits & ((Word{1} << F::fraction_bits) - 1)) + sqrt_half) - 1};
+}
 
+/// Writes x as 2^n (1 + f), and takes ln(1 + f) = 2 atanh(f / (f + 2)) from its series.
+template <class V, class T = ElementOf<V>>
+PULLBACK_INLINE V vector_log(V x) {
+  using F = FloatFormat<T>;
+  using Limits = std::numeric_limits<T>;
+  const auto [n, f] = split_exponent(x);
   const V s = f / (f + 2), square = s * s;
   constexpr int degree = F::is_float32 ? 9 : 21;
   V series{};

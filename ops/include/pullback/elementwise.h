@@ -40,6 +40,8 @@ Tensor log1p(const Tensor& x);
 Tensor sqrt(const Tensor& x);
 Tensor sin(const Tensor& x);
 Tensor cos(const Tensor& x);
+/// In [0, pi], and NaN where |x| > 1.
+Tensor acos(const Tensor& x);
 Tensor tanh(const Tensor& x);
 Tensor sigmoid(const Tensor& x);
 /// The slope at 0 is 0.
@@ -48,11 +50,18 @@ Tensor relu(const Tensor& x);
 Tensor floor(const Tensor& x);
 Tensor round(const Tensor& x);
 Tensor isfinite(const Tensor& x);
+Tensor isnan(const Tensor& x);
 
 Tensor add(const Operand& a, const Operand& b);
 Tensor subtract(const Operand& a, const Operand& b);
 Tensor multiply(const Operand& a, const Operand& b);
 Tensor divide(const Operand& a, const Operand& b);
+/// a / b rounded down, and what that leaves, which has the sign of b: Python's `//` and `%`. The
+/// slopes of `floor_divide` are 0. An integer divisor of 0 is a ValueError.
+Tensor floor_divide(const Operand& a, const Operand& b);
+Tensor remainder(const Operand& a, const Operand& b);
+/// The angle of the point (x, y), in [-pi, pi]. Both slopes at the origin are 0.
+Tensor atan2(const Operand& y, const Operand& x);
 /// a^b. The derivative by a is 0 where b is 0, and the derivative by b is 0 where a is 0.
 Tensor pow(const Operand& a, const Operand& b);
 /// NaN if either operand is. On a tie, the gradient goes to `a`.
@@ -82,6 +91,7 @@ inline Tensor operator+(const Operand& a, const Operand& b) { return add(a, b); 
 inline Tensor operator-(const Operand& a, const Operand& b) { return subtract(a, b); }
 inline Tensor operator*(const Operand& a, const Operand& b) { return multiply(a, b); }
 inline Tensor operator/(const Operand& a, const Operand& b) { return divide(a, b); }
+inline Tensor operator%(const Operand& a, const Operand& b) { return remainder(a, b); }
 inline Tensor operator==(const Operand& a, const Operand& b) { return equal(a, b); }
 inline Tensor operator!=(const Operand& a, const Operand& b) { return not_equal(a, b); }
 inline Tensor operator<(const Operand& a, const Operand& b) { return less(a, b); }
