@@ -9,13 +9,30 @@
 namespace pullback::python {
 
 /// PyTorch's names for the modes of `interpolate`. The first three all mean Mode::bilinear.
-enum class InterpolateMode { linear, bilinear, trilinear, bicubic };
+enum class InterpolateMode { linear, bilinear, trilinear, bicubic, nearest };
+
+/// `scale_factor`: None, one number, or a sequence of numbers.
+struct ScaleFactor {
+  std::vector<double> values;
+};
+template <>
+struct Reader<ScaleFactor> {
+  static std::string annotation() { return "float | Iterable[float] | None"; }
+  static ScaleFactor read(const Argument& argument) {
+    if (argument.value.is_none()) return {};
+    const py::object value = tolist_if_array(argument.value);
+    if (!is_list_or_tuple(value)) return {{Reader<double>::read({value, argument.name})}};
+    return {Reader<std::vector<double>>::read({value, argument.name})};
+  }
+};
+/// A factor can make a large result from a small image.
+inline bool is_expensive(const ScaleFactor& factor) { return !factor.values.empty(); }
 
 PULLBACK_CHOICES(DataFormat, "'channels_last', 'channels_first'");
 PULLBACK_CHOICES(Boundary, "'zeros', 'interior', 'border'");
 PULLBACK_CHOICES(Mode, "'bilinear', 'nearest', 'bicubic'");
 PULLBACK_CHOICES(Padding, "'zeros', 'border', 'reflection'");
-PULLBACK_CHOICES(InterpolateMode, "'linear', 'bilinear', 'trilinear', 'bicubic'");
+PULLBACK_CHOICES(InterpolateMode, "'linear', 'bilinear', 'trilinear', 'bicubic', 'nearest'");
 
 namespace {
 
@@ -117,17 +134,22 @@ void add_sampling(py::module_& m) {
       [](const Tensor& theta, const Shape& size, std::optional<bool> align_corners) {
         return affine_grid(theta, size, align_corners.value_or(false));
       });
-  def(m, "interpolate(input, size, mode='bilinear', align_corners=False)",
+  def(m, "interpolate(input, size=None, mode='bilinear', align_corners=False, scale_factor=None)",
       "Resizes images `[N, C, H, W]` or volumes `[N, C, D, H, W]`, without antialiasing.\n\n"
-      "`size` has a new length for each spatial axis, or one for all. `mode` is 'bicubic' or\n"
-      "'bilinear', for which 'linear' and 'trilinear' are other names. `align_corners` lines\n"
-      "up the centres of the outermost pixels instead of their outer edges.",
-      [](const Tensor& input, Shape size, InterpolateMode mode_name,
-         std::optional<bool> align_corners) {
+      "Give either `size`, the new lengths, or `scale_factor`, by which the old ones are\n"
+      "multiplied and then rounded down. Each has a number for each spatial axis, or one for\n"
+      "all. `mode` is 'nearest', 'bicubic' or 'bilinear', for which 'linear' and 'trilinear'\n"
+      "are other names. `align_corners`, which is not for 'nearest', lines up the centres of\n"
+      "the outermost pixels instead of their outer edges.",
+      [](const Tensor& input, const std::optional<Shape>& lengths, InterpolateMode mode_name,
+         std::optional<bool> align_corners, const ScaleFactor& factor) {
+        Shape size = lengths.value_or(Shape());
         const bool is_one_length = size.rank() == 1;
         while (is_one_length && size.rank() < input.rank() - 2) size.push_back(size[0]);
-        const Mode mode = mode_name == InterpolateMode::bicubic ? Mode::bicubic : Mode::bilinear;
-        return interpolate(input, size, {mode, align_corners.value_or(false)});
+        Mode mode = Mode::bilinear;
+        if (mode_name == InterpolateMode::bicubic) mode = Mode::bicubic;
+        if (mode_name == InterpolateMode::nearest) mode = Mode::nearest;
+        return interpolate(input, size, {mode, align_corners.value_or(false), factor.values});
       });
 }
 
@@ -158,13 +180,15 @@ void add_point_clouds(py::module_& m) {
       "With the same arguments, shapes and notation, it computes\n"
       "`out[:, j] += features[:, c] @ W`.",
       flex_convolution_transpose);
-  def(m, "knn(position, k) -> tuple[Tensor, Tensor]",
+  def(m, "knn(position, k, queries=None) -> tuple[Tensor, Tensor]",
       "The exact `k` nearest neighbours of each of the N points in `position` `[B, P, N]`.\n\n"
       "It returns `(neighborhood, distances)`, both `[B, k, N]`: int32 point indices and\n"
       "Euclidean distances. Each point comes first in its own list, and the others follow by\n"
-      "distance and then by index. There is no gradient.",
-      [](const Tensor& position, int64_t k) {
-        const Nearest nearest = knn(position, k);
+      "distance and then by index. There is no gradient.\n\n"
+      "With `queries` `[B, P, M]`, both results are `[B, k, M]`, and list the points nearest to\n"
+      "each query, by distance and then by index.",
+      [](const Tensor& position, int64_t k, const std::optional<Tensor>& queries) {
+        const Nearest nearest = knn(position, k, queries.value_or(none));
         return std::pair(nearest.neighborhood, nearest.distances);
       });
 }

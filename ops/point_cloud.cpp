@@ -66,6 +66,17 @@ struct FlexArguments {
   Tensor weights;  // [P + 1, Din, Dout]
 };
 
+/// The coordinates that `knn` searches with, in `dtype`. `name` is for the error.
+Tensor searchable(const char* name, const Tensor& coordinates, DType dtype) {
+  const Tensor x = astype(coordinates.detach(), dtype);
+  const double largest = x.size() > 0 ? max(abs(x)).item() : 0;
+  if (!(largest <= max_coordinate)) {  // NaN fails too
+    throw ValueError(name, " must be finite, and at most 1e150 in size, but one is ", largest,
+                     ". Drop such points first.");
+  }
+  return x;
+}
+
 }  // namespace
 
 Pooled flex_pooling(const Tensor& features, const Tensor& neighborhood) {
@@ -126,10 +137,9 @@ Tensor flex_convolution_transpose(const Tensor& features, const Tensor& position
   return flex.precision.out(permute_dims(out, {0, 2, 1}));
 }
 
-Nearest knn(const Tensor& position, int64_t k) {
+Nearest knn(const Tensor& position, int64_t k, const Tensor& queries) {
   const Call call("knn");
   check_shape("position", position, {any_length, any_length, any_length}, "[B, P, N]");
-  const Precision precision = Precision::real(position);
   const Shape& shape = position.shape();
   const int64_t batch = shape[0], dims = shape[1], points = shape[2];
   check_option("the number of points", points, 0);
@@ -139,21 +149,32 @@ Nearest knn(const Tensor& position, int64_t k) {
                      " points.");
   }
   if (dims == 0 && batch > 0) throw ValueError("position ", position, " has no coordinates.");
+  const Tensor& centres = queries ? queries : position;
+  check_shape("queries", centres, {batch, dims, any_length},
+              text("[B, P, M] for position ", position));
+  common_device({position, centres});
+  const Precision precision(
+      promote(Precision::real(position).result, Precision::real(centres).result));
   // Integers are exact in float64, though not in the result's float32.
-  const Tensor x =
-      astype(position.detach(), is_float(position.dtype()) ? precision.compute : DType::float64);
-  const double largest = x.size() > 0 ? max(abs(x)).item() : 0;
-  if (!(largest <= max_coordinate)) {  // NaN fails too
-    throw ValueError("positions must be finite, and at most 1e150 in size, but one is ", largest,
-                     ". Drop such points first.");
-  }
+  const bool are_floats = is_float(position.dtype()) && is_float(centres.dtype());
+  const DType dtype = are_floats ? precision.compute : DType::float64;
+  const Tensor x = searchable("positions", position, dtype);
+  const Tensor q = queries ? searchable("queries", queries, dtype) : none;
 
-  Array ids = Array::empty({batch, k, points}, DType::int32, x.device());
-  const Array distances = compute(ids.shape(), x.dtype(), {&x.array()}, [&](void* data) {
-    auto* ids_data = static_cast<int32_t*>(ids.mutable_data());
-    return kernel::Knn{x.dtype(), batch, dims, points, k, x.array().data(), ids_data, data};
+  Array ids = Array::empty({batch, k, centres.shape()[2]}, DType::int32, x.device());
+  const Array distances = compute(ids.shape(), dtype, {&x.array()}, [&](void* data) {
+    return kernel::Knn{.dtype = dtype,
+                       .batch = batch,
+                       .dims = dims,
+                       .points = points,
+                       .query_count = centres.shape()[2],
+                       .k = k,
+                       .position = x.array().data(),
+                       .queries = data_or_null(q),
+                       .ids = static_cast<int32_t*>(ids.mutable_data()),
+                       .distances = data};
   });
-  return {Tensor(ids), constant("knn", distances.astype(precision.result), {position})};
+  return {Tensor(ids), constant("knn", distances.astype(precision.result), {position, centres})};
 }
 
 }  // namespace pullback

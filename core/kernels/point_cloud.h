@@ -40,14 +40,15 @@ struct FlexMoments {
   double constant;
 };
 
-/// Each point's k nearest neighbours, from finite position [batch, dims, points]. `ids` and
-/// `distances` are [batch, k, points]: the point itself, then the rest by (squared distance, id).
+/// The k nearest points of finite position [batch, dims, points] to each of the finite queries
+/// [batch, dims, query_count]. `ids` and `distances` are [batch, k, query_count], by (squared
+/// distance, id). If `queries` is null, each point is a query, and comes first in its own list.
 /// Squares are added in float64, axis by axis and without fused multiply-add, so that all back ends
 /// agree on ties.
 struct Knn {
   DType dtype;
-  int64_t batch, dims, points, k;
-  const void* position;
+  int64_t batch, dims, points, query_count, k;
+  const void *position, *queries;
   int32_t* ids;
   void* distances;
 };

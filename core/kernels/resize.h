@@ -15,6 +15,7 @@ struct AxisMap {
   const int64_t* starts = nullptr;
   const int32_t* sources = nullptr;
   const void* weights = nullptr;
+  int64_t entries = out;  // how many weights there are
 };
 
 /// Applies `y` to the columns and `x` to the rows of each plane, from [planes, y.in, x.in] to

@@ -89,28 +89,37 @@ Sample knn_sample(Draw& d) {
   if (d.coin() && s.elements() > 0) position.data[0] = 1 << 15;  // an outlier
   position.has_gradient = false;
   const int64_t k = d.option("k", d.integer(1, std::min(s[1], d.any<int64_t>({4, 20, 70}))));
-  return {{position},
+  std::vector inputs{position};
+  const bool has_queries = d.every({false, true});
+  if (has_queries) {
+    const int64_t query_reach = d.any({reach, 10 * reach});  // inside the cloud, or far outside
+    const Shape shape{s[0], dims, d.shape({300}, 1000)[0]};
+    inputs.push_back(d.integers(shape, -query_reach, query_reach, real));
+    inputs.back().has_gradient = false;
+  }
+  return {inputs,
           [=](Tensors x) {
-            const Nearest nearest = knn(x[0], k);
+            const Nearest nearest = knn(x[0], k, has_queries ? x[1] : none);
             return std::vector{nearest.neighborhood, nearest.distances};
           },
           [=](Tables x) {
             require(k <= s[1]);
-            Table ids({s[0], k, s[1]}, DType::int32), distances(ids.shape);
-            for_each(s, [&](const Index& i) {
+            const Table& queries = x[has_queries ? 1 : 0];
+            Table ids({s[0], k, queries.shape[2]}, DType::int32), distances(ids.shape);
+            for_each({s[0], queries.shape[2]}, [&](const Index& i) {
               std::vector<std::pair<double, int64_t>> all;
               for (int64_t j = 0; j < s[1]; ++j) {
                 double square = 0;
                 for (int64_t p = 0; p < dims; ++p) {
-                  const double gap = x[0](i[0], p, j) - x[0](i[0], p, i[1]);
+                  const double gap = x[0](i[0], p, j) - queries(i[0], p, i[1]);
                   square += gap * gap;
                 }
-                all.emplace_back(j == i[1] ? -1 : square, j);
+                all.emplace_back(!has_queries && j == i[1] ? -1 : square, j);
               }
               std::partial_sort(all.begin(), all.begin() + k, all.end());
               for (int64_t slot = 0; slot < k; ++slot) {
                 ids(i[0], slot, i[1]) = all[slot].second;
-                distances(i[0], slot, i[1]) = slot == 0 ? 0 : std::sqrt(all[slot].first);
+                distances(i[0], slot, i[1]) = std::sqrt(std::max(all[slot].first, 0.0));
               }
             });
             return std::vector{ids, distances};
@@ -145,6 +154,9 @@ const Family family{
         REFUSES(ValueError, "k must be at least 1", knn(cloud(), 0)),
         REFUSES(ValueError, "must be finite", knn(cloud() + NAN, 1)),
         REFUSES(ValueError, "must be finite", knn(cloud() - INFINITY, 1)),
+        REFUSES(ValueError, "queries must be finite", knn(cloud(), 1, cloud() + NAN)),
+        REFUSES(ValueError, "queries must be [B, P, M]", knn(cloud(), 1, floats({1, 4, 3}))),
+        REFUSES(ValueError, "queries must be [B, P, M]", knn(cloud(), 1, floats({2, 3, 4}))),
         REFUSES(ValueError, "position must be [B, P, N]", knn(floats({3, 4}), 1))}},
 };
 

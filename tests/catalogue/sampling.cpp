@@ -231,26 +231,45 @@ Sample grid_sample_sample(Draw& d) {
           }};
 }
 
+/// Where output j lies, on an axis that goes from n pixels to m, with `scale` outputs per pixel.
+double resized_position(double j, double n, double m, double scale, const InterpolateOptions& o) {
+  if (o.mode == Mode::nearest) {
+    return std::floor(static_cast<float>(j) * static_cast<float>(1 / scale));
+  }
+  if (!o.align_corners) return (j + 0.5) / scale - 0.5;
+  return m == 1 ? 0 : j * (n - 1) / (m - 1);
+}
+
 Sample interpolate_sample(Draw& d) {
   const int rank = d.every({2, 3});
-  const InterpolateOptions o{d.every({Mode::bilinear, Mode::bicubic}), d.every({false, true})};
+  InterpolateOptions o{d.every({Mode::bilinear, Mode::bicubic, Mode::nearest})};
+  o.align_corners = d.every({false, true}) && o.mode != Mode::nearest;
+  const bool by_factor = d.every({false, true});
   const Shape most = Shape{9, 30, 90}.part(3 - rank, 3);
-  const Shape from = d.shape(Shape{2, 9} + most, 200), to = d.shape(most, 1000);
-  const Shape size = d.option("size", to);
-  return {{d.values(from)},
-          [=](Tensors x) { return interpolate(x[0], size, o); },
-          [=](Tables x) {
-            const Table warp =
-                tabulate(Shape{from[0]} + to + Shape{rank}, real, [&](const Index& i) {
-                  const int axis = -1 - static_cast<int>(i[-1]);
-                  const double n = from[axis], m = to[axis], j = i[axis - 1];
-                  if (!o.align_corners) return (j + 0.5) * n / m - 0.5;
-                  return m == 1 ? 0 : j * (n - 1) / (m - 1);
-                });
-            return channels_first(sampled(channels_last(x[0]), warp, [&](double u, int64_t n) {
-              return grid_taps(u, n, {o.mode, Padding::border});
-            }));
-          }};
+  const Shape from = d.shape(Shape{2, 9} + most, 200);
+  Shape to = d.shape(most, 1000);
+  std::vector<double> scales;
+  for (int i = 0; i < rank; ++i) {
+    const double n = from[2 + i];
+    if (by_factor && n == 0) to[i] = 0;
+    // PyTorch may drop the fraction where an axis keeps or doubles its length, so those have none.
+    const bool has_fraction = by_factor && to[i] != n && to[i] != 2 * n;
+    scales.push_back(n == 0 ? 1 : (to[i] + (has_fraction ? d.number(0.1, 0.9) : 0)) / n);
+    if (by_factor) o.scale_factor.push_back(d.option("scale_factor", scales[i]));
+  }
+  const Shape size = by_factor ? Shape() : d.option("size", to);
+  return {
+      {d.values(from)},
+      [=](Tensors x) { return interpolate(x[0], size, o); },
+      [=](Tables x) {
+        const Table warp = tabulate(Shape{from[0]} + to + Shape{rank}, real, [&](const Index& i) {
+          const int axis = -1 - static_cast<int>(i[-1]);
+          return resized_position(i[axis - 1], from[axis], to[axis], scales[rank + axis], o);
+        });
+        return channels_first(sampled(channels_last(x[0]), warp, [&](double u, int64_t n) {
+          return grid_taps(u, n, {o.mode, Padding::border});
+        }));
+      }};
 }
 
 Sample affine_grid_sample(Draw& d) {
@@ -296,7 +315,13 @@ const Family family{
     Op{"interpolate",
        interpolate_sample,
        {REFUSES(ValueError, "size must be (H, W)", interpolate(image(), {4})),
-        REFUSES(ValueError, "mode must be", interpolate(image(), {4, 4}, {Mode::nearest})),
+        REFUSES(ValueError, "align_corners", interpolate(image(), {4, 4}, {Mode::nearest, true})),
+        REFUSES(ValueError, "given neither", interpolate(image(), {})),
+        REFUSES(ValueError, "given both", interpolate(image(), {4, 4}, {.scale_factor = {2}})),
+        REFUSES(ValueError, "but has 3", interpolate(image(), {}, {.scale_factor = {2, 2, 2}})),
+        REFUSES(ValueError, "above 0", interpolate(image(), {}, {.scale_factor = {2, 0}})),
+        REFUSES(ValueError, "above 0", interpolate(image(), {}, {.scale_factor = {NAN}})),
+        REFUSES(ValueError, "at most", interpolate(image(), {}, {.scale_factor = {1e300}})),
         REFUSES(MemoryError, "too large", interpolate(image(), {huge, huge}))}},
     Op{"affine_grid",
        affine_grid_sample,

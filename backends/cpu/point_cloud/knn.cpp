@@ -45,14 +45,16 @@ class KdTree {
     }
   }
 
+  /// The point at `index` in the tree's order.
   int32_t id(int64_t index) const { return ids_[index]; }
+  double coordinate(int64_t axis, int64_t index) const {
+    return coordinates_[axis * points_ + index];
+  }
 
-  /// Fills `heap`, nearest first, with the neighbours of the point at `index` in the tree's order.
-  /// The point itself is left out. `query` is scratch memory for its coordinates.
-  void search(int64_t index, std::vector<Candidate>& heap, double* query) const {
+  /// Fills `heap` with the points nearest to `query`, in order. The point `skipped` is left out.
+  void search(const double* query, int32_t skipped, std::vector<Candidate>& heap) const {
     std::fill(heap.begin(), heap.end(), Candidate{INFINITY, INT32_MAX});
-    for (int64_t d = 0; d < dims_; ++d) query[d] = coordinates_[d * points_ + index];
-    if (!heap.empty()) visit(root, index, query, heap);
+    if (!heap.empty()) visit(root, skipped, query, heap);
     std::sort(heap.begin(), heap.end());
   }
 
@@ -125,16 +127,17 @@ class KdTree {
     return {distance, lowest_ids_[node]};
   }
 
-  void visit(int64_t node, int64_t self, const double* query, std::vector<Candidate>& heap) const {
-    if (node >= leaves_) return scan_leaf(node, self, query, heap);
+  void visit(int64_t node, int32_t skipped, const double* query,
+             std::vector<Candidate>& heap) const {
+    if (node >= leaves_) return scan_leaf(node, skipped, query, heap);
     const Candidate bounds[2] = {lower_bound(2 * node, query), lower_bound(2 * node + 1, query)};
     const int nearer = bounds[1] < bounds[0] ? 1 : 0;
     for (const int child : {nearer, 1 - nearer}) {
-      if (bounds[child] < heap[0]) visit(2 * node + child, self, query, heap);
+      if (bounds[child] < heap[0]) visit(2 * node + child, skipped, query, heap);
     }
   }
 
-  void scan_leaf(int64_t node, int64_t self, const double* query,
+  void scan_leaf(int64_t node, int32_t skipped, const double* query,
                  std::vector<Candidate>& heap) const {
     const int64_t first = start(node - leaves_, leaves_),
                   size = start(node - leaves_ + 1, leaves_) - first;
@@ -152,7 +155,7 @@ class KdTree {
     }
     for (int64_t j = 0; j < count; ++j) {
       const Candidate candidate{distances[close[j]], ids_[first + close[j]]};
-      if (candidate < heap[0] && first + close[j] != self) replace_worst(heap, candidate);
+      if (candidate < heap[0] && candidate.id != skipped) replace_worst(heap, candidate);
     }
   }
 
@@ -180,31 +183,37 @@ class KdTree {
 void run(const Knn& k) {
   with_float(k.dtype, [&]<class T>(T) {
     constexpr double ns_per_search = 200, ns_per_neighbor = 60;
-    const double ns_per_point = ns_per_search + ns_per_neighbor * static_cast<double>(k.k);
-    const double ns_per_cloud = ns_per_point * static_cast<double>(k.points);
+    const double ns_per_query = ns_per_search + ns_per_neighbor * static_cast<double>(k.k);
+    const int64_t count = k.query_count, size = count * k.k;
+    const double ns_per_cloud = ns_per_query * static_cast<double>(std::max(count, k.points));
+    const bool are_own_points = k.queries == nullptr;
     parallel_batch(k.batch, ns_per_cloud, [&](int64_t item, int /*threads*/) {
       const KdTree tree(as<T>(k.position) + item * k.dims * k.points, k.dims, k.points);
-      // Results are gathered as [points, k], so that the tree's order scatters one write, not k.
-      const int64_t size = k.points * k.k;
+      // Results are gathered as [queries, k], so that the tree's order scatters one write, not k.
       const Scratch<int32_t> ids(size);
       const Scratch<T> distances(size);
-      parallel_for(k.points, ns_per_point, [&](int64_t begin, int64_t end) {
-        std::vector<Candidate> nearest(k.k - 1);
+      parallel_for(count, ns_per_query, [&](int64_t begin, int64_t end) {
+        std::vector<Candidate> nearest(are_own_points ? k.k - 1 : k.k);
         std::vector<double> query(k.dims);
-        for (int64_t index = begin; index < end; ++index) {
-          tree.search(index, nearest, query.data());
-          int64_t at = tree.id(index) * k.k;
-          ids[at] = tree.id(index);
-          distances[at] = 0;
-          for (const Candidate& other : nearest) {
-            ids[++at] = other.id;
-            distances[at] = static_cast<T>(std::sqrt(other.distance));
+        for (int64_t i = begin; i < end; ++i) {
+          // The cloud's own points go in the tree's order, in which each search is like the last.
+          for (int64_t d = 0; d < k.dims; ++d) {
+            query[d] = are_own_points ? tree.coordinate(d, i)
+                                      : as<T>(k.queries)[(item * k.dims + d) * count + i];
           }
+          const int32_t self = are_own_points ? tree.id(i) : -1;
+          tree.search(query.data(), self, nearest);
+          int64_t at = (are_own_points ? self : i) * k.k;
+          const auto append = [&](const Candidate& neighbor) {
+            ids[at] = neighbor.id;
+            distances[at++] = static_cast<T>(std::sqrt(neighbor.distance));
+          };
+          if (are_own_points) append({0, self});
+          for (const Candidate& other : nearest) append(other);
         }
       });
-      parallel_transpose<int32_t>(ids, k.k, k.ids + item * size, k.points, k.points, k.k);
-      parallel_transpose<T>(distances, k.k, as<T>(k.distances) + item * size, k.points, k.points,
-                            k.k);
+      parallel_transpose<int32_t>(ids, k.k, k.ids + item * size, count, count, k.k);
+      parallel_transpose<T>(distances, k.k, as<T>(k.distances) + item * size, count, count, k.k);
     });
   });
 }

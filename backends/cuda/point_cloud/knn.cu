@@ -1,5 +1,7 @@
-// Exact nearest neighbours by brute force. A thread takes one point, measures its distance to every
-// other, and keeps the nearest in a heap.
+// Exact nearest neighbours by brute force. A thread takes one query, measures its distance to every
+// point, and keeps the nearest in a heap.
+#include <optional>
+
 #include "backends/cuda/common/launch.cuh"
 #include "core/kernels/movement.h"
 #include "core/kernels/point_cloud.h"
@@ -16,8 +18,8 @@ struct Candidate {
   }
 };
 
-/// One point's nearest candidates so far, with the farthest on top. The heap is stored in that
-/// point's column of the results, so `k` has no limit.
+/// One query's nearest candidates so far, with the farthest on top. The heap is stored in that
+/// query's column of the results, so `k` has no limit.
 struct MaxHeap {
   double* squares;  // the squared distances
   int32_t* ids;
@@ -53,19 +55,24 @@ struct MaxHeap {
 /// time, so each coordinate is one broadcast from the cache.
 constexpr int tile_points = 8;
 
-__global__ void find_nearest(Knn k, IndexSpace<2> queries, const double* __restrict__ position,
-                             double* squares) {
-  const int64_t others = k.k - 1;
-  for (const int64_t item : grid_stride(queries.size)) {
-    const auto [b, n] = queries.unravel(item).at;
+__global__ void find_nearest(Knn k, IndexSpace<2> threads, const double* __restrict__ position,
+                             const double* __restrict__ queries, double* squares) {
+  const bool are_own_points = k.queries == nullptr;
+  const int64_t others = are_own_points ? k.k - 1 : k.k;
+  for (const int64_t item : grid_stride(threads.size)) {
+    const auto [b, n] = threads.unravel(item).at;
     const double* cloud = position + b * k.dims * k.points;
-    // A point is always its own first neighbour, and the heap holds the others.
-    const int64_t self = b * k.k * k.points + n;
-    squares[self] = 0;
-    k.ids[self] = static_cast<int32_t>(n);
+    // A point of the cloud is its own first neighbour, and the heap holds the others.
+    const int64_t skipped = are_own_points ? n : -1;
+    int64_t top = b * k.k * k.query_count + n;
+    if (are_own_points) {
+      squares[top] = 0;
+      k.ids[top] = static_cast<int32_t>(n);
+      top += k.query_count;
+    }
     if (others == 0) continue;
 
-    const MaxHeap heap{squares + self + k.points, k.ids + self + k.points, k.points};
+    const MaxHeap heap{squares + top, k.ids + top, k.query_count};
     double worst = INFINITY;
     for (int64_t i = 0; i < others; ++i) heap.set(i, {worst, INT32_MAX});
     for (int64_t first = 0; first < k.points; first += tile_points) {
@@ -73,7 +80,7 @@ __global__ void find_nearest(Knn k, IndexSpace<2> queries, const double* __restr
       double sums[tile_points] = {};
       for (int64_t axis = 0; axis < k.dims; ++axis) {
         const double* row = cloud + axis * k.points;
-        const double coordinate = row[n];
+        const double coordinate = queries[(b * k.dims + axis) * k.query_count + n];
 #pragma unroll
         for (int t = 0; t < tile_points; ++t) {
           const double difference = t < count ? row[first + t] - coordinate : 0;
@@ -83,7 +90,7 @@ __global__ void find_nearest(Knn k, IndexSpace<2> queries, const double* __restr
 #pragma unroll
       for (int t = 0; t < tile_points; ++t) {
         // A tie goes to the lower id, and ids come in rising order, so a tie never enters the heap.
-        if (sums[t] >= worst || t >= count || first + t == n) continue;
+        if (sums[t] >= worst || t >= count || first + t == skipped) continue;
         heap.replace_top({sums[t], static_cast<int32_t>(first + t)}, others);
         worst = heap[0].squared_distance;
       }
@@ -100,17 +107,22 @@ __global__ void square_roots(int64_t size, const double* squares, T* distances) 
 }  // namespace
 
 void run(const Knn& k) {
-  const IndexSpace<2> queries(k.batch, k.points);
-  const int64_t coordinates = queries.size * k.dims, results = queries.size * k.k;
-  const bool is_float32 = k.dtype == DType::float32;
-  Scratch<double> widened(is_float32 ? coordinates : 0), squares(results);
-  if (is_float32) {
-    launch(current_device(),
-           Cast{k.dtype, DType::float64, coordinates, k.position, widened.data()});
-  }
+  const IndexSpace<2> threads(k.batch, k.query_count);
+  const int64_t results = threads.size * k.k;
+  std::optional<Scratch<double>> position_copy, queries_copy;
+  const auto widen = [&](const void* x, int64_t count, std::optional<Scratch<double>>& copy) {
+    if (k.dtype == DType::float64) return as<double>(x);
+    const int64_t size = k.batch * k.dims * count;
+    launch(current_device(), Cast{k.dtype, DType::float64, size, x, copy.emplace(size).data()});
+    return static_cast<const double*>(copy->data());
+  };
+  const double* position = widen(k.position, k.points, position_copy);
+  const double* queries =
+      k.queries != nullptr ? widen(k.queries, k.query_count, queries_copy) : position;
 
-  launch_kernel(find_nearest, grid_for(queries.size), k, queries,
-                is_float32 ? widened.data() : as<double>(k.position), squares.data());
+  Scratch<double> squares(results);
+  launch_kernel(find_nearest, grid_for(threads.size), k, threads, position, queries,
+                squares.data());
   with_float(k.dtype, [&]<class T>(T) {
     launch_kernel(square_roots<T>, grid_for(results), results, squares.data(), as<T>(k.distances));
   });

@@ -29,6 +29,7 @@ struct Nearest {
 };
 /// For each point, itself and then its k - 1 nearest others, ordered by Euclidean distance and then
 /// by id. Both results are [B, k, N], and ids are int32. The search is exact, and has no gradient.
-Nearest knn(const Tensor& position, int64_t k);
+/// With `queries` [B, P, M], the results are [B, k, M], and list the k nearest points to each.
+Nearest knn(const Tensor& position, int64_t k, const Tensor& queries = none);
 
 }  // namespace pullback

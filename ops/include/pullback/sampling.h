@@ -49,10 +49,13 @@ struct GridSampleOptions {
 Tensor grid_sample(const Tensor& input, const Tensor& grid, const GridSampleOptions& options = {});
 
 struct InterpolateOptions {
-  Mode mode = Mode::bilinear;  // or bicubic
-  bool align_corners = false;
+  Mode mode = Mode::bilinear;
+  bool align_corners = false;             // not for `nearest`
+  std::vector<double> scale_factor = {};  // one for each spatial axis, or one for all
 };
-/// Resizes input [N, C, H, W] or [N, C, D, H, W] to `size`, without antialiasing.
+/// PyTorch's op: resizes input [N, C, H, W] or [N, C, D, H, W] to `size`, without antialiasing.
+/// With a `scale_factor`, `size` is `{}`: each length is multiplied and rounded down, and unless
+/// corners are aligned, outputs lie 1 / scale_factor pixels apart.
 Tensor interpolate(const Tensor& input, const Shape& size, const InterpolateOptions& options = {});
 
 }  // namespace pullback
