@@ -88,3 +88,17 @@ def test_knn_queries_inside_and_outside_the_cloud(offset, dtypes, device):
     assert np.array_equal(ids.numpy(), wanted)
     assert distances.numpy().dtype == dtypes[1]
     np.testing.assert_allclose(distances.numpy(), np.take_along_axis(squares, wanted, 1) ** 0.5, 1e-6)
+
+
+@pytest.mark.parametrize("scale", [1e-160, 1, 1e140])
+@pytest.mark.parametrize("dims", [2, 3])
+def test_knn_from_afar_is_exact_on_slanted_surfaces(dims, scale, device):
+    rng = np.random.default_rng(0)
+    normal = rng.standard_normal((dims, 600))
+    lattice = rng.integers(-9, 10, (dims, 600))
+    lattice[-1] = -lattice[:-1].sum(0)  # a plane, with many ties along its normal
+    position = scale * np.stack([normal / np.linalg.norm(normal, axis=0), lattice])
+    queries = scale * (rng.integers(-3, 4, (2, dims, 30)) + 10.0 ** rng.integers(1, 9, 30))
+    ids, _ = pb.knn(pb.tensor(position, device=device), 5, queries)
+    squares = np.square(position[..., None] - queries[:, :, None]).sum(1)
+    assert np.array_equal(ids.numpy(), np.argsort(squares, 1, kind="stable")[:, :5])

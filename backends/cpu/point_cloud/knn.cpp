@@ -1,10 +1,11 @@
 // Exact nearest neighbours, by a balanced k-d tree. Each node splits its points at the median of
 // their widest axis. A search keeps its best candidates in a max-heap, visits the nearer child
 // first, and skips any node whose bounding box cannot hold a better candidate than the worst one.
+#include <memory>
 #include <numeric>
 #include <vector>
 
-#include "backends/cpu/common/support.h"
+#include "backends/cpu/point_cloud/oriented_box.h"
 #include "core/kernels/point_cloud.h"
 
 namespace pullback::cpu {
@@ -22,14 +23,18 @@ struct Candidate {
 /// and each node knows its lowest id, so that a search among duplicates prunes like any other.
 class KdTree {
  public:
+  /// With `for_far_queries`, nodes also get an `OrientedBox`, if there are few enough dimensions.
   template <class T>
-  KdTree(const T* position, int64_t dims, int64_t points)
+  KdTree(const T* position, int64_t dims, int64_t points, bool for_far_queries)
       : dims_(dims),
         points_(points),
         leaves_(leaf_count(points)),
+        has_oriented_boxes_(for_far_queries && dims <= OrientedBox::max_dims),
         ids_(points),
         coordinates_(dims * points),
         boxes_(2 * leaves_ * 2 * dims),
+        oriented_boxes_(has_oriented_boxes_ ? 2 * leaves_ : 0),
+        far_distances_(has_oriented_boxes_ ? 2 * leaves_ : 0),
         lowest_ids_(2 * leaves_) {
     std::iota<int32_t*>(ids_, ids_ + points, 0);
     std::copy_n<const T*, int64_t, double*>(position, dims * points, coordinates_);
@@ -71,7 +76,7 @@ class KdTree {
   /// Where node i of a level of `nodes` nodes starts in the tree's order.
   int64_t start(int64_t i, int64_t nodes) const { return i * points_ / nodes; }
 
-  /// Stores a node's bounding box and lowest id, and returns the box's widest axis.
+  /// Stores a node's bounding boxes and lowest id, and returns its widest axis.
   int64_t find_bounds(int64_t node, Range range) {
     double* box = boxes_ + node * 2 * dims_;
     int64_t widest = 0;
@@ -85,6 +90,11 @@ class KdTree {
       box[2 * d] = low;
       box[2 * d + 1] = high;
       if (high - low > box[2 * widest + 1] - box[2 * widest]) widest = d;
+    }
+    if (has_oriented_boxes_) {
+      const OrientedBox* oriented = std::construct_at(
+          oriented_boxes_ + node, coordinates_ + range.begin, points_, dims_, range.size());
+      far_distances_[node] = oriented->is_thin(dims_) ? oriented->squared_diagonal() : INFINITY;
     }
     lowest_ids_[node] = ids_[range.begin];
     return widest;
@@ -123,6 +133,9 @@ class KdTree {
     for (int64_t d = 0; d < dims_; ++d) {
       const double gap = query[d] - std::min(std::max(query[d], box[2 * d]), box[2 * d + 1]);
       distance += gap * gap;
+    }
+    if (has_oriented_boxes_ && distance > far_distances_[node]) {
+      distance = std::max(distance, oriented_boxes_[node].lower_bound(query, dims_));
     }
     return {distance, lowest_ids_[node]};
   }
@@ -172,9 +185,12 @@ class KdTree {
   }
 
   int64_t dims_, points_, leaves_;
+  bool has_oriented_boxes_;
   Scratch<int32_t> ids_;
   Scratch<double> coordinates_;  // [dims, points], in the tree's order
   Scratch<double> boxes_;        // [node, dims, low or high]
+  Scratch<OrientedBox> oriented_boxes_;
+  Scratch<double> far_distances_;  // squared, beyond which a node's oriented box is worth testing
   Scratch<int32_t> lowest_ids_;
 };
 
@@ -188,7 +204,8 @@ void run(const Knn& k) {
     const double ns_per_cloud = ns_per_query * static_cast<double>(std::max(count, k.points));
     const bool are_own_points = k.queries == nullptr;
     parallel_batch(k.batch, ns_per_cloud, [&](int64_t item, int /*threads*/) {
-      const KdTree tree(as<T>(k.position) + item * k.dims * k.points, k.dims, k.points);
+      const KdTree tree(as<T>(k.position) + item * k.dims * k.points, k.dims, k.points,
+                        /*for_far_queries=*/!are_own_points);
       // Results are gathered as [queries, k], so that the tree's order scatters one write, not k.
       const Scratch<int32_t> ids(size);
       const Scratch<T> distances(size);
