@@ -4,9 +4,11 @@
 // features times their offsets (the moments), and multiplies those by one matrix of weights.
 #include "pullback/point_cloud.h"
 
+#include <array>
+
 #include "core/kernels/point_cloud.h"
 #include "ops/common/gather.h"
-#include "ops/common/product.h"
+#include "ops/common/support.h"
 #include "pullback/elementwise.h"
 #include "pullback/reduce.h"
 
@@ -33,6 +35,68 @@ struct Neighborhood {
   kernel::Neighbors view;
 };
 
+/// A value for each of `kernel::FlexArrays`, in that order.
+template <class T>
+using PerRole = std::array<T, 4>;
+enum Role { features_role, position_role, weights_role, output_role };
+
+/// The number S of `kernel::FlexConv`, for one call's shapes and neighbours. S is linear in each
+/// array, so the pullback of one of its derivatives is the other three, with the cotangent in the
+/// place of the array that was differentiated by. One kernel therefore serves every order.
+struct FlexSum {
+  /// Computes and records, as the op `name`, the `wanted` derivatives.
+  PerRole<Tensor> derivatives(const char* name, const PerRole<Tensor>& given,
+                              const PerRole<bool>& wanted) const {
+    const DType dtype = kernel.dtype;
+    const auto has_elements = [](const Shape& shape) { return shape.elements() > 0; };
+    const bool has_terms = ids.size() > 0 && std::ranges::all_of(shapes, has_elements);
+    PerRole<Array> arrays;
+    PerRole<void*> data{};
+    for (size_t role = 0; role < arrays.size(); ++role) {
+      if (!wanted[role]) continue;
+      arrays[role] = has_terms ? Array::empty(shapes[role], dtype, ids.device())
+                               : Array::full(shapes[role], 0, dtype, ids.device());
+      if (has_terms) data[role] = arrays[role].mutable_data();
+    }
+    kernel::FlexConv k = kernel;
+    k.given = {data_or_null(given[0]), data_or_null(given[1]), data_or_null(given[2]),
+               data_or_null(given[3])};
+    k.results = {data[0], data[1], data[2], data[3]};
+    if (has_terms) launch(ids.device(), k);
+
+    PerRole<Tensor> results;
+    for (size_t role = 0; role < results.size(); ++role) {
+      if (wanted[role]) results[role] = recorded(name, std::move(arrays[role]), role, given);
+    }
+    return results;
+  }
+
+  Tensor recorded(const char* name, Array derivative, size_t role, PerRole<Tensor> inputs) const {
+    inputs[role] = none;
+    // An input is read only by the gradients of the others.
+    const auto is_tracked = [](const Tensor& x) { return x && x.requires_grad(); };
+    PerRole<Tensor> saved = inputs;
+    if (std::ranges::count_if(inputs, is_tracked) == 1) {
+      *std::ranges::find_if(saved, is_tracked) = none;
+    }
+    FlexSum sum = *this;
+    if (role == position_role) sum.kernel.constant = 0;  // That term does not depend on position.
+    const auto rule = [sum, role, saved](const Tensor& g, Needed needed) {
+      PerRole<Tensor> given = saved;
+      given[role] = g;
+      PerRole<bool> wanted;
+      std::ranges::copy(needed, wanted.begin());
+      const PerRole<Tensor> gradients = sum.derivatives("flex_convolution_grad", given, wanted);
+      return Gradients(gradients.begin(), gradients.end());
+    };
+    return record(name, std::move(derivative), inputs, rule);
+  }
+
+  kernel::FlexConv kernel;  // with every field set but the arrays
+  PerRole<Shape> shapes;
+  Array ids;  // keeps alive what the kernel points to
+};
+
 /// The checked arguments of a flex convolution or its transpose.
 struct FlexArguments {
   FlexArguments(const Tensor& features, const Tensor& position, const Tensor& neighborhood,
@@ -49,15 +113,18 @@ struct FlexArguments {
     weights = concat({precision.in(theta), expand_dims(precision.in(bias), 0)});
   }
 
-  /// The product from features [B, N, channels] and position to moments [B, N, (P + 1) channels].
-  Product<kernel::FlexMoments> moments(int64_t channels) const {
+  /// The derivative by the array `missing`, from the other three.
+  Tensor compute(const char* name, Role missing, const PerRole<Tensor>& given) const {
     const int64_t batch = neighbors.view.batch, points = neighbors.view.points;
-    const kernel::FlexMoments k{{}, neighbors.view, channels, dims, /*constant=*/1};
-    const PerArray<Shape> shapes{.first = {batch, points, channels},
-                                 .second = {batch, dims, points},
-                                 .output = {batch, points, (dims + 1) * channels}};
-    const auto drop_constant_term = [](kernel::FlexMoments& linear) { linear.constant = 0; };
-    return {"flex_moments", k, shapes, neighbors.ids, drop_constant_term};
+    const Shape& matrix = given[weights_role].shape();
+    const int64_t outputs = matrix[0], channels = matrix[2];
+    const FlexSum sum{
+        {precision.compute, neighbors.view, channels, outputs, dims, /*constant=*/1},
+        {Shape{batch, channels, points}, {batch, dims, points}, matrix, {batch, outputs, points}},
+        neighbors.ids};
+    PerRole<bool> wanted{};
+    wanted[missing] = true;
+    return precision.out(sum.derivatives(name, given, wanted)[missing]);
   }
 
   Precision precision;
@@ -105,13 +172,9 @@ Tensor flex_convolution(const Tensor& features, const Tensor& position, const Te
                         const Tensor& theta, const Tensor& bias) {
   const Call call("flex_convolution");
   const FlexArguments flex(features, position, neighborhood, theta, bias);
-  const int64_t d_in = bias.shape()[0], d_out = bias.shape()[1];
-
-  const Tensor moments = flex.moments(d_in).compute(
-      Missing::output, permute_dims(flex.precision.in(features), {0, 2, 1}),
-      flex.precision.in(position));
-  const Tensor matrix = reshape(flex.weights, {(flex.dims + 1) * d_in, d_out});
-  return flex.precision.out(matrix_product(matrix, Transpose::yes, moments, Transpose::yes));
+  return flex.compute("flex_convolution", output_role,
+                      {flex.precision.in(features), flex.precision.in(position),
+                       permute_dims(flex.weights, {2, 0, 1}), none});
 }
 
 Tensor flex_convolution_transpose(const Tensor& features, const Tensor& position,
@@ -119,22 +182,18 @@ Tensor flex_convolution_transpose(const Tensor& features, const Tensor& position
                                   const Tensor& bias) {
   const Call call("flex_convolution_transpose");
   const FlexArguments flex(features, position, neighborhood, theta, bias);
-  const int64_t d_in = bias.shape()[0], d_out = bias.shape()[1];
 
-  // The convolution's two steps in reverse: each centre's features times the weights give moments,
-  // which the transpose of the moments' sum then spreads over the neighbours.
+  // It is the features' gradient of a convolution from Dout channels to Din, with each centre's
+  // features as the cotangent.
   Tensor centres = flex.precision.in(features);
   if (const Shape& shape = features.shape(); flex.neighbors.view.count > 0) {
     const Tensor ids = broadcast_to(slice(Tensor(flex.neighbors.ids), 1, 0, 1), shape);
     centres = gather("take", centres,
                      GatherIndices(shape, shape, axis_view(shape, 2, 3), shape[2], ids.array()));
   }
-  const Tensor matrix =
-      reshape(permute_dims(flex.weights, {1, 0, 2}), {d_in, (flex.dims + 1) * d_out});
-  const Tensor out =
-      flex.moments(d_out).compute(Missing::first, flex.precision.in(position),
-                                  matrix_product(centres, Transpose::yes, matrix, Transpose::no));
-  return flex.precision.out(permute_dims(out, {0, 2, 1}));
+  return flex.compute(
+      "flex_convolution_transpose", features_role,
+      {none, flex.precision.in(position), permute_dims(flex.weights, {1, 0, 2}), centres});
 }
 
 Nearest knn(const Tensor& position, int64_t k, const Tensor& queries) {

@@ -23,21 +23,30 @@ struct NeighborMax {
   int32_t* winner;
 };
 
-/// A product (see `ProductArrays`) of these arrays:
+/// One value for each array of a flex convolution.
+template <class T>
+struct FlexArrays {
+  T features;  // [batch, channels, points]
+  T position;  // [batch, dims, points]
+  T weights;   // [outputs, dims + 1, channels]
+  T output;    // [batch, outputs, points]
+};
+
+/// Flex convolution and its gradients. With the moments
 ///
-///   first   features [batch, points, channels]
-///   second  position [batch, dims, points]
-///   output  moments  [batch, points, dims + 1, channels]
+///   moments[b, n, p, c] = the sum over the neighbours j of n of features[b, c, j] * offset[p]
 ///
-///   moments[b, n, p, c] = the sum over the neighbours j of n of features[b, j, c] * offset[p]
-///
-/// offset[p] is position[b, p, j] minus that of n's first neighbour, and offset[dims] is
-/// `constant`.
-struct FlexMoments {
-  ProductArrays arrays;
+/// where offset[p] is position[b, p, j] minus that of n's first neighbour, and offset[dims] is
+/// `constant`, let S be the sum of output[b, o, n] * weights[o, p, c] * moments[b, n, p, c]. Each
+/// of `results` that is not null gets the derivative of S by that array, for which the other three
+/// must be `given`. That by the output is the convolution, and the others are its gradients.
+struct FlexConv {
+  DType dtype;
   Neighbors neighbors;
-  int64_t channels, dims;
+  int64_t channels, outputs, dims;
   double constant;
+  FlexArrays<const void*> given;
+  FlexArrays<void*> results;
 };
 
 /// The k nearest points of finite position [batch, dims, points] to each of the finite queries
@@ -53,6 +62,6 @@ struct Knn {
   void* distances;
 };
 
-#define PULLBACK_POINT_CLOUD_KERNELS(X) X(NeighborMax) X(FlexMoments) X(Knn)
+#define PULLBACK_POINT_CLOUD_KERNELS(X) X(NeighborMax) X(FlexConv) X(Knn)
 
 }  // namespace pullback::kernel
