@@ -2,7 +2,7 @@
 //
 // The gradient of such a step is zeros but for those elements. Were each to fill a whole array, a
 // loop over the rows of a matrix would take quadratic time. So the sweep collects the gradients of
-// their small results, and scatters many of them into one array. This affects only speed.
+// their results, and scatters many of them into one array. This affects only speed.
 #pragma once
 
 #include "pullback/tape.h"
@@ -20,6 +20,9 @@ struct Selection {
   virtual ~Selection() = default;
   /// Whether `scatter` can take another selection of the same input together with this one.
   virtual bool joins(const Selection& other) const = 0;
+  /// Whether `scatter` adds each piece straight into the result. Even large pieces then gain by
+  /// sharing one array.
+  virtual bool adds_in_place() const { return false; }
   /// The sum of the pieces' gradients, as a recorded op. This selection is the first piece's.
   virtual Tensor scatter(std::span<const Piece> pieces) const = 0;
 };

@@ -51,7 +51,7 @@ static std::vector<TargetGradient> propagate_gradients(SweepTable& table,
     if (!g || !entry.has_needed_input) continue;
 
     const SavedPullback saved = saved_pullback(entry.node, request.free_saved);
-    if (postpone_small_selection(table, entry, saved, g)) continue;  // a shortcut for slices
+    if (postpone_selection(table, entry, saved, g)) continue;  // a shortcut for slices
     const Needed needed = table.needed_inputs(entry);
     const Gradients terms = run_pullback(*entry.node, saved, g, needed);
     for (size_t i = 0; i < terms.size(); ++i) {

@@ -53,9 +53,9 @@ class SweepTable {
 Gradients run_pullback(const Node& node, const SavedPullback& saved, const Tensor& g,
                        Needed needed);
 
-/// If `entry` selected a small part of its input, hands `g` to that input to be scattered later and
-/// gives true. selection.h says why.
-bool postpone_small_selection(SweepTable& table, SweepEntry& entry, const SavedPullback& saved,
-                              const Tensor& g);
+/// If `entry` is a slice or a small gather, hands `g` to its input to be scattered later and gives
+/// true. selection.h says why.
+bool postpone_selection(SweepTable& table, SweepEntry& entry, const SavedPullback& saved,
+                        const Tensor& g);
 
 }  // namespace pullback

@@ -1,6 +1,7 @@
 // Reading tensors, and the slot behind a parameter.
 #include "pullback/tensor.h"
 
+#include "autograd/journal.h"
 #include "pullback/tape.h"
 
 namespace pullback {
@@ -21,7 +22,9 @@ double Tensor::item() const {
 }
 
 struct Parameter::Slot {
-  Tensor value;  // guarded by Node::mutex
+  Tensor value;               // guarded by Node::mutex
+  bool requires_grad = true;  // likewise
+  bool is_buffer = false;
 };
 
 namespace {
@@ -49,25 +52,56 @@ Parameter::Parameter(const Tensor& value) : slot_(std::make_shared<Slot>()) {
   slot_->value = new_leaf(value.array());
 }
 
+Parameter Parameter::buffer(const Tensor& value) {
+  Parameter buffer;
+  buffer.slot_ = std::make_shared<Slot>(
+      Slot{.value = new_leaf(value.array()), .requires_grad = false, .is_buffer = true});
+  return buffer;
+}
+
 Parameter::Slot& Parameter::slot() const {
   if (!slot_) throw ValueError("a parameter is missing: it was never given a value.");
   return *slot_;
 }
 
-Tensor Parameter::value() const {
+Tensor Parameter::leaf() const {
   const std::lock_guard lock(Node::mutex);
   return slot().value;
 }
 
+Tensor Parameter::value() const {
+  std::unique_lock lock(Node::mutex);
+  Tensor stored = slot().requires_grad ? slot_->value : slot_->value.detach();
+  lock.unlock();
+  return journaled_read(slot_, std::move(stored));
+}
+
+bool Parameter::is_buffer() const { return slot().is_buffer; }
+
+bool Parameter::requires_grad() const {
+  const std::lock_guard lock(Node::mutex);
+  return slot().requires_grad;
+}
+
+void Parameter::set_requires_grad(bool on) const {
+  const Call call("requires_grad");
+  if (on && is_buffer()) {
+    throw RuntimeError("", value(),
+                       " is a buffer, which is never trained. Make a parameter of it.");
+  }
+  const std::lock_guard lock(Node::mutex);
+  slot().requires_grad = on;
+}
+
 Tensor Parameter::grad() const {
-  const Tensor current = value();
+  const Tensor current = leaf();
   const std::lock_guard lock(Node::mutex);
   return Tensor(current.node()->grad);
 }
 
 void Parameter::set_grad(const Tensor& gradient) const {
   const Call call("grad");
-  const Tensor current = value();
+  const Tensor current = leaf();
   Array next = gradient ? converted_like(gradient, current) : Array();
   const std::lock_guard lock(Node::mutex);
   std::swap(current.node()->grad, next);
@@ -75,15 +109,16 @@ void Parameter::set_grad(const Tensor& gradient) const {
 
 void Parameter::assign(const Tensor& value) const {
   const Call call("assign");
-  const Tensor current = this->value();
+  const Tensor current = leaf();
   Tensor next(converted_like(value, current), current.node());
+  if (divert_write(slot_, Tensor(next.array(), this->value().node()))) return;
   const std::lock_guard lock(Node::mutex);
   std::swap(slot_->value, next);
 }
 
 void Parameter::move_to(Device device) const {
   const Call call("to");
-  const Tensor current = value(), gradient = grad();
+  const Tensor current = leaf(), gradient = grad();
   if (current.device() == device) return;
   Tensor moved = new_leaf(current.array().to(device));
   if (gradient) moved.node()->grad = gradient.array().to(device);

@@ -33,7 +33,35 @@ py::object create_filled(const Shape& shape, OptionalDType dtype, Device device,
   return create_without_gil(requires_grad, [&] { return make(shape, or_float32(dtype), device); });
 }
 
+py::object as_array(py::handle obj, OptionalDType dtype, std::optional<Device> device,
+                    std::optional<bool> copy) {
+  const Call call("asarray");
+  const TensorObject* given = as_tensor_object(obj);
+  if (given == nullptr && copy != false) {
+    return to_python(copy_to_tensor(obj, "obj", dtype, device.value_or(Device())));
+  }
+  if (given == nullptr) {
+    throw ValueError("copy=False needs a tensor, but obj is ", describe_object(obj),
+                     ". Use from_dlpack to share the memory of an array.");
+  }
+  const Tensor x = given->current();
+  const bool is_unchanged =
+      dtype.value_or(x.dtype()) == x.dtype() && device.value_or(x.device()) == x.device();
+  // The same object, so that a parameter stays one.
+  if (is_unchanged && copy != true) return py::reinterpret_borrow<py::object>(obj);
+  if (copy == false) throw ValueError("converting ", x, " takes a copy, but copy is False.");
+  return create_without_gil(/*requires_grad=*/false, [&] {
+    // Flipping no axis makes a recorded copy.
+    return is_unchanged ? flip(x, Shape()) : asarray(x, dtype, device);
+  });
+}
+
 void add_constructors(py::module_& m) {
+  def(m, "asarray(obj, dtype=None, device=None, copy=None) -> Tensor",
+      "`obj` as a tensor. A tensor keeps its tape, and is returned as it is unless `dtype` or\n"
+      "`device` differs from its own. Anything else is copied, as by `tensor`.\n\n"
+      "`copy=True` always copies, and `copy=False` raises `ValueError` if a copy is needed.",
+      as_array);
   def(m, "zeros(shape, dtype=None, device='cpu', requires_grad=False) -> Tensor",
       "A tensor of zeros, float32 by default. With `requires_grad`, it is a parameter.",
       create_filled<zeros>);

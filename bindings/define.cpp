@@ -62,13 +62,37 @@ py::object bind_arguments(const Definition& definition, std::span<PyObject* cons
 // and pickle the function as a method of that object.
 PyModuleDef context_module = {PyModuleDef_HEAD_INIT, "pullback", nullptr, sizeof(void*)};
 
+/// Lets pullback/_habits.py add our spelling to the error that a call has just raised.
+void advise(const Definition& definition, std::span<PyObject* const> positional,
+            PyObject* keywords) {
+  const py::error_already_set error;
+  with_python_errors(false, [&] {
+    py::list arguments;
+    for (PyObject* value : positional) arguments.append(py::handle(value));
+    const py::tuple names =
+        keywords != nullptr ? py::reinterpret_borrow<py::tuple>(keywords) : py::tuple();
+    py::module_::import("pullback._habits")
+        .attr("advise")(error.value(), definition.name_in_errors(), definition.parameter_names,
+                        arguments, names);
+    return true;
+  });
+  // If giving advice failed, the call's own error is still the one to report.
+  PyErr_Restore(error.type().inc_ref().ptr(), error.value().inc_ref().ptr(),
+                error.trace().inc_ref().ptr());
+}
+
 /// The C function that CPython calls for every definition.
 PyObject* dispatch(PyObject* self, PyObject* const* arguments, Py_ssize_t positional_count,
                    PyObject* keywords) {
   const Definition& definition = **static_cast<Definition**>(PyModule_GetState(self));
   const std::span<PyObject* const> positional(arguments, static_cast<size_t>(positional_count));
-  return with_python_errors<PyObject*>(
+  auto* result = with_python_errors<PyObject*>(
       nullptr, [&] { return bind_arguments(definition, positional, keywords).release().ptr(); });
+  const auto raised = [](PyObject* type) { return PyErr_ExceptionMatches(type) != 0; };
+  if (result == nullptr && (raised(PyExc_TypeError) || raised(PyExc_ValueError))) {
+    advise(definition, positional, keywords);
+  }
+  return result;
 }
 
 /// Fills in the parameters' names and defaults, and which of them may be given by position.

@@ -2,6 +2,7 @@
 #include <numeric>
 
 #include "bindings/define.h"
+#include "pullback/recompute.h"
 
 namespace pullback::python {
 namespace {
@@ -148,6 +149,19 @@ Tensor run_custom_op(const std::string& name, py::handle forward, py::handle pul
   return custom_op(name, wrap_callable<Tensor>(forward, read_result), pull)(xs);
 }
 
+/// `results` calls the user's function, on arguments that it holds itself, and gives a list.
+std::vector<Tensor> run_recompute(py::handle results, const std::vector<Tensor>& xs) {
+  const auto run = [f = std::make_shared<WeakPullback>(results)](Tensors) {
+    const py::gil_scoped_acquire gil;
+    std::vector<Tensor> ys;
+    for (const auto& y : read<std::vector<std::optional<Tensor>>>({f->function()()})) {
+      ys.push_back(y.value_or(none));
+    }
+    return ys;
+  };
+  return recompute_several(run, xs);
+}
+
 const Bindings bindings([](py::module_& m) {
   def(m, "gradients(y, xs, cotangent=None, create_graph=False) -> list[Tensor]",
       "The gradient of `y` with respect to each tracked tensor in `xs`, as a list. It is zeros\n"
@@ -186,6 +200,7 @@ const Bindings bindings([](py::module_& m) {
       value_and_gradients);
   def(m, "_pull(run, pullbacks, cotangent) -> list[Tensor]", "", run_pull);
   def(m, "_custom_op(name, forward, pullback, xs)", "", run_custom_op);
+  def(m, "_recompute(results, xs) -> list[Tensor | None]", "", run_recompute);
   def(m, "_parameter(x) -> Tensor", "A new parameter that shares the elements of x.",
       [](const Tensor& x) { return Parameter(x); });
   def(m, "_enter_recording(on)", "",

@@ -5,6 +5,9 @@
 #include "pullback/reduce.h"
 
 namespace pullback::python {
+
+PULLBACK_CHOICES(PadMode, "'constant', 'reflect', 'edge'");
+
 namespace {
 
 /// Adds an op both as `name(x, parameters)` and as the Tensor method `x.name(parameters)`.
@@ -31,6 +34,18 @@ std::vector<std::array<int64_t, 2>> read_pad_widths(py::handle pad_width) {
     widths.push_back({pair[0], pair[-1]});
   }
   return widths;
+}
+
+std::vector<Tensor> split_as_numpy(const Tensor& x, py::handle where, int64_t axis) {
+  const Call call("split");
+  const py::object given = tolist_if_array(where);
+  const Argument argument{given, "indices_or_sections"};
+  const auto split_at = [&](const auto& indices_or_sections) {
+    const GilRelease no_gil(is_expensive(x));
+    return split(x, indices_or_sections, axis);
+  };
+  return py::isinstance<py::iterable>(given) ? split_at(read<std::vector<int64_t>>(argument))
+                                             : split_at(read<int64_t>(argument));
 }
 
 void add_reductions(py::module_& m) {
@@ -67,6 +82,10 @@ void add_reductions(py::module_& m) {
       "The index of the first smallest element along one `axis`, or with None its index in the\n"
       "flattened tensor. NaN counts as the smallest.",
       argmin);
+  def_with_method(m, "any", axis_options,
+                  "Whether any element over `axis`, which is as in `sum`, is other than 0.", any);
+  def_with_method(m, "all", axis_options,
+                  "Whether every element over `axis`, which is as in `sum`, is other than 0.", all);
   def(m, "vector_norm(x, axis=None, keepdims=False, ord=2)",
       "`sum(abs(x) ** ord) ** (1 / ord)` over `axis`, which is as in `sum`. `ord` may also be\n"
       "0 or infinite, as in NumPy. Where the result is 0, so is its gradient.",
@@ -104,6 +123,20 @@ void add_movement(py::module_& m) {
       });
   def(m, "stack(arrays, axis=0)", "Joins a sequence of tensors of one shape along a new `axis`.",
       [](const std::vector<Tensor>& arrays, int64_t axis) { return stack(arrays, axis); });
+  def(m, "unstack(x, axis=0) -> tuple[Tensor, ...]",
+      "The inverse of `stack`: a tuple of `x` at each position of `axis`, without that axis.",
+      [](const Tensor& x, int64_t axis) {
+        std::vector<Tensor> parts;
+        {
+          const GilRelease no_gil(is_expensive(x));
+          parts = unstack(x, axis);
+        }
+        return to_tuple(parts);
+      });
+  def(m, "split(x, indices_or_sections, axis=0) -> list[Tensor]",
+      "Cuts `x` along `axis`, as NumPy does. An integer is the number of equal parts, and a\n"
+      "sequence holds the indices at which to cut. PyTorch's `split` takes lengths instead.",
+      split_as_numpy);
   def(m, "take(x, indices, axis=None)",
       "Picks the positions `indices` along `axis`, whose place in the shape is taken by the\n"
       "axes of `indices`. `axis` may be None only if `x` is a vector. Negative indices count\n"
@@ -113,14 +146,16 @@ void add_movement(py::module_& m) {
       "Picks one position along `axis` for each element of `indices`. For axis 1,\n"
       "`out[i, j] = x[i, indices[i, j]]`. The other axes broadcast.",
       take_along_axis);
-  def(m, "pad(x, pad_width, *, constant_values=0)",
-      "Adds elements equal to the number `constant_values` before and after each axis. As in\n"
-      "NumPy, `pad_width` is one width, one `(before, after)` pair, or one pair for each axis.",
-      [](const Tensor& x, py::handle pad_width, Scalar value) {
+  def(m, "pad(x, pad_width, constant_values=0, mode='constant')",
+      "Adds elements before and after each axis. As in NumPy, `pad_width` is one width, one\n"
+      "`(before, after)` pair, or one pair for each axis.\n\n"
+      "The mode 'constant' adds the number `constant_values`, 'reflect' the mirror image about\n"
+      "the end element, and 'edge' copies of that element. A width may exceed its axis.",
+      [](const Tensor& x, py::handle pad_width, Scalar value, PadMode mode) {
         const Call call("pad");
         const auto widths = read_pad_widths(pad_width);
         const GilRelease no_gil(is_expensive(x));
-        return pad(x, widths, value);
+        return pad(x, widths, value, mode);
       });
 }
 

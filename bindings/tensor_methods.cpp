@@ -89,22 +89,26 @@ void backward(const Tensor& self, py::handle cotangent, bool retain_graph) {
 /// `__reduce__`: the function `_unpickle`, and the arguments from which it rebuilds the tensor.
 py::object pickle(py::handle self) {
   const auto x = read<Tensor>({self, "self"});
+  const Parameter slot = as_tensor_object(self) ? as_tensor_object(self)->parameter : Parameter();
   const Array host = x.array().to(Device());
   const py::bytes bytes(static_cast<const char*>(host.data()), host.bytes());
-  return py::make_tuple(py::module_::import("pullback._core").attr("_unpickle"),
-                        py::make_tuple(bytes, x.shape(), to_text(x.dtype()), x.device(),
-                                       self.attr("is_parameter"), self.attr("grad")));
+  return py::make_tuple(
+      py::module_::import("pullback._core").attr("_unpickle"),
+      py::make_tuple(bytes, x.shape(), to_text(x.dtype()), x.device(), self.attr("is_parameter"),
+                     self.attr("grad"), slot && !slot.requires_grad(), slot && slot.is_buffer()));
 }
 
 py::object unpickle(py::handle bytes, const Shape& shape, DType dtype, Device device,
-                    bool is_parameter, py::handle grad) {
+                    bool is_parameter, py::handle grad, bool is_frozen, bool is_buffer) {
   const std::string_view data = py::bytes(py::reinterpret_borrow<py::object>(bytes));
   if (std::ssize(data) != shape.elements() * item_size(dtype)) {
     throw ValueError("a pickled ", describe(shape, dtype, device), " has ", data.size(), " bytes.");
   }
-  py::object x = tensor_or_parameter(Tensor(Array::from_host(data.data(), shape, dtype, device)),
-                                     is_parameter);
+  const Tensor value(Array::from_host(data.data(), shape, dtype, device));
+  py::object x =
+      is_buffer ? to_python(Parameter::buffer(value)) : tensor_or_parameter(value, is_parameter);
   x.attr("grad") = grad;
+  if (is_frozen) x.attr("requires_grad") = false;
   return x;
 }
 
@@ -123,7 +127,7 @@ void add_special_methods(py::handle type) {
   });
   def(type, "__bool__(self) -> bool", "", [](const Tensor& x) {
     if (x.size() == 1) return Tensor(x.array().astype(DType::boolean)).item() != 0;
-    throw ValueError("bool: ", x, " is neither true nor false. Reduce it, as with max or min.");
+    throw ValueError("bool: ", x, " is neither true nor false. Reduce it with any or all.");
   });
   def(type, "__int__(self) -> int", "",
       [](const Tensor& x) { return steal_or_throw(PyNumber_Long(item(x).ptr())); });
@@ -166,7 +170,9 @@ const Bindings bindings([](py::module_& m) {
       "saved are freed on the way, so a second call needs `retain_graph=True` in the first.",
       backward);
   add_special_methods(type);
-  def(m, "_unpickle(data, shape, dtype, device, is_parameter, grad)", "", unpickle);
+  def(m,
+      "_unpickle(data, shape, dtype, device, is_parameter, grad, is_frozen=False, is_buffer=False)",
+      "", unpickle);
 });
 
 }  // namespace

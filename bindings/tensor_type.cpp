@@ -136,12 +136,36 @@ PyObject* getter(PyObject* self, void*) {
 
 Shape get_shape(const TensorObject& x) { return x.current().shape(); }
 int get_ndim(const TensorObject& x) { return x.current().rank(); }
-int64_t get_size(const TensorObject& x) { return x.current().size(); }
 DType get_dtype(const TensorObject& x) { return x.current().dtype(); }
 Device get_device(const TensorObject& x) { return x.current().device(); }
 bool get_requires_grad(const TensorObject& x) { return x.current().requires_grad(); }
-bool get_is_parameter(const TensorObject& x) { return static_cast<bool>(x.parameter); }
+bool get_is_parameter(const TensorObject& x) { return x.parameter && !x.parameter.is_buffer(); }
 Tensor get_grad(const TensorObject& x) { return x.parameter ? x.parameter.grad() : none; }
+
+py::object from_habits_module(const char* name) {
+  return py::module_::import("pullback._habits").attr(name);
+}
+
+PyObject* get_size(PyObject* self, void*) {
+  return python_result([&] {
+    static const py::handle size_type = from_habits_module("Size").release();
+    return size_type(value_of(self).size());
+  });
+}
+
+/// The usual lookup, with our spelling in the error for a name of PyTorch's.
+PyObject* get_attribute(PyObject* self, PyObject* name) {
+  PyObject* found = PyObject_GenericGetAttr(self, name);
+  if (found != nullptr || PyErr_ExceptionMatches(PyExc_AttributeError) == 0) return found;
+  // NumPy and others probe for special names all the time, and that must stay quick.
+  if (PyUnicode_GET_LENGTH(name) == 0 || PyUnicode_READ_CHAR(name, 0) == '_') return nullptr;
+  PyErr_Clear();
+  return python_result([&] {
+    py::set_error(PyExc_AttributeError, from_habits_module("missing_attribute")(
+                                            "'pullback.Tensor' object", py::handle(name)));
+    return py::object();
+  });
+}
 
 Tensor get_transpose(const TensorObject& object) {
   const Tensor x = object.current();
@@ -149,6 +173,24 @@ Tensor get_transpose(const TensorObject& object) {
   for (int axis = x.rank(); axis-- > 0;) axes.push_back(axis);
   const GilRelease no_gil(is_expensive(x));
   return permute_dims(x, axes);
+}
+
+PyObject* get_matrix_transpose(PyObject* self, void*) {
+  const Call call("mT");
+  return unary_slot<matrix_transpose>(self);
+}
+
+int set_requires_grad(PyObject* self, PyObject* value, void*) {
+  return with_python_errors(-1, [&] {
+    const Call call("requires_grad");
+    const bool on = read<bool>({value == nullptr ? Py_None : value, "the value"});
+    if (on == get_requires_grad(object_of(self))) return 0;
+    if (!on && !object_of(self).parameter) {
+      throw RuntimeError("only a parameter can be frozen. Use detach() for a constant.");
+    }
+    read<Parameter>({self, "the tensor"}).set_requires_grad(on);
+    return 0;
+  });
 }
 
 int set_grad(PyObject* self, PyObject* value, void*) {
@@ -165,17 +207,19 @@ int set_grad(PyObject* self, PyObject* value, void*) {
 PyGetSetDef attributes[] = {
     {"shape", getter<get_shape>, nullptr, "The length of each axis, as a tuple."},
     {"ndim", getter<get_ndim>, nullptr, "The number of axes."},
-    {"size", getter<get_size>, nullptr, "The number of elements."},
+    {"size", get_size, nullptr, "The number of elements."},
     {"dtype", getter<get_dtype>, nullptr, "The type of the elements, as a `DType`."},
     {"device", getter<get_device>, nullptr, "Where the elements are: 'cpu', 'cuda' or 'cuda:N'."},
-    {"requires_grad", getter<get_requires_grad>, nullptr,
-     "Whether the tensor is tracked: a parameter, or a recorded result of tracked inputs."},
+    {"requires_grad", getter<get_requires_grad>, set_requires_grad,
+     "Whether the tensor is tracked: a parameter, or a recorded result of tracked inputs. Set it\n"
+     "to False to freeze a parameter, which then acts as a constant, and to True to thaw it."},
     {"is_parameter", getter<get_is_parameter>, nullptr,
      "Whether the tensor was made with `requires_grad=True`, and so can be given a new value."},
     {"grad", getter<get_grad>, set_grad,
      "The gradient that `backward` has added up for this parameter, or None if there is none or\n"
      "the tensor is not a parameter. Set it to None to clear it."},
     {"T", getter<get_transpose>, nullptr, "The transpose: a copy with the axes in reverse order."},
+    {"mT", get_matrix_transpose, nullptr, "A copy with the last two axes swapped."},
     {}};
 
 // This tells CPython that `weak_references` comes straight after the object's header.
@@ -204,16 +248,18 @@ py::object to_python(Parameter parameter) {
 void add_tensor_type(py::module_& m) {
   char doc[] =
       "A dense array on one device, whose derivatives can be taken. Make one with `tensor`.\n\n"
-      "A tensor never changes unless it is a parameter: one made with `requires_grad=True`, to\n"
-      "which `assign`, operators such as `-=`, and optimisers give a new value. Parameters, and\n"
-      "the float results computed from them, are called tracked: the ops on them are recorded on\n"
-      "the tape, which `backward` follows in reverse. Any other tensor is a constant.\n\n"
-      "Tensors support `+ - * / ** @ & | ~`, comparisons, `abs`, `len`, iteration, pickling,\n"
+      "A tensor never changes unless it is a module's buffer or a parameter: one made with\n"
+      "`requires_grad=True`, to which `assign`, operators such as `-=`, and optimisers give a new\n"
+      "value. Parameters, and the float results computed from them, are called tracked: the ops\n"
+      "on them are recorded on the tape, which `backward` follows in reverse. Any other tensor is\n"
+      "a constant.\n\n"
+      "Tensors support `+ - * / // % ** @ & | ~`, comparisons, `abs`, `len`, iteration, pickling,\n"
       "DLPack and NumPy's indexing. A tensor of one element converts to `float`, `int` or `bool`.";
   PyType_Slot slots[] = {slot(Py_tp_doc, doc),
                          slot(Py_tp_new, refuse_to_construct),
                          slot(Py_tp_dealloc, deallocate),
                          slot(Py_tp_traverse, traverse),
+                         slot(Py_tp_getattro, get_attribute),
                          slot(Py_tp_getset, attributes),
                          slot(Py_tp_members, members),
                          slot(Py_tp_hash, PyBaseObject_Type.tp_hash),
@@ -227,6 +273,8 @@ void add_tensor_type(py::module_& m) {
                          slot(Py_nb_subtract, binary_slot<subtract>),
                          slot(Py_nb_multiply, binary_slot<multiply>),
                          slot(Py_nb_true_divide, binary_slot<divide>),
+                         slot(Py_nb_floor_divide, binary_slot<floor_divide>),
+                         slot(Py_nb_remainder, binary_slot<remainder>),
                          slot(Py_nb_power, without_modulus<binary_slot<pow>>),
                          slot(Py_nb_matrix_multiply, binary_slot<matmul_operator>),
                          slot(Py_nb_and, binary_slot<bitwise_and>),
@@ -235,6 +283,8 @@ void add_tensor_type(py::module_& m) {
                          slot(Py_nb_inplace_subtract, in_place_slot<subtract>),
                          slot(Py_nb_inplace_multiply, in_place_slot<multiply>),
                          slot(Py_nb_inplace_true_divide, in_place_slot<divide>),
+                         slot(Py_nb_inplace_floor_divide, in_place_slot<floor_divide>),
+                         slot(Py_nb_inplace_remainder, in_place_slot<remainder>),
                          slot(Py_nb_inplace_power, without_modulus<in_place_slot<pow>>),
                          slot(Py_nb_inplace_matrix_multiply, in_place_slot<matmul_operator>),
                          {}};

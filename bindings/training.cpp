@@ -1,4 +1,4 @@
-// Binds the layers' initialisation and the optimisers, which pullback/nn.py and optim.py wrap.
+// Binds the state of modules and the optimisers, which pullback/_module.py and optim.py wrap.
 #include "bindings/define.h"
 #include "bindings/synchronized.h"
 #include "pullback/optim.h"
@@ -23,43 +23,40 @@ StateDict Reader<StateDict>::read(const Argument& argument) {
 
 namespace {
 
-using Generator = Synchronized<Random>;
 using OptimizerPointer = std::unique_ptr<optim::Optimizer>;
 using Optimizer = Synchronized<OptimizerPointer>;
 using Parameters = std::vector<Parameter>;
 
-/// Python's layers are classes of their own. They take only their initial parameters from the C++
-/// layers, so that a seed gives the same model in both languages.
-void add_layers(py::module_& m) {
-  def(m, "_Linear(n_in, n_out, random, bias)", "",
-      [](int64_t n_in, int64_t n_out, Generator* random, bool bias) {
-        const auto layer =
-            random->with_lock([&](Random& r) { return nn::Linear(n_in, n_out, r, bias); });
-        return std::pair(layer.weight, layer.bias);
-      });
-  def(m, "_Conv2d(c_in, c_out, kernel_size, stride, padding, dilation, random, bias)", "",
-      [](int64_t c_in, int64_t c_out, Pair size, Pair stride, Pair padding, Pair dilation,
-         Generator* random, bool bias) {
-        const auto layer = random->with_lock([&](Random& r) {
-          return nn::Conv2d(c_in, c_out, size, r, {stride, padding, dilation}, bias);
-        });
-        return std::pair(layer.weight, layer.bias);
-      });
-  def(m, "_FlexConvolution(d_in, d_out, k, dims, random)", "",
-      [](int64_t d_in, int64_t d_out, int64_t k, int64_t dims, Generator* random) {
-        const auto layer = random->with_lock(
-            [&](Random& r) { return nn::FlexConvolution(d_in, d_out, k, r, dims); });
-        return std::pair(layer.theta, layer.bias);
-      });
+void add_module_state(py::module_& m) {
+  def(m, "_register_buffer(value) -> Tensor", "",
+      [](const Tensor& value) { return Parameter::buffer(value); });
+  def(m, "_is_buffer(x) -> bool", "", [](py::handle x) {
+    const TensorObject* tensor = as_tensor_object(x);
+    return tensor != nullptr && tensor->parameter && tensor->parameter.is_buffer();
+  });
   def(m, "_to(parameters, device)", "", [](const Parameters& parameters, Device device) {
     for (const Parameter& parameter : parameters) parameter.move_to(device);
   });
-  def(m, "_load_state_dict(names, parameters, state)", "",
-      [](const std::vector<std::string>& names, const Parameters& all, const StateDict& state) {
+  def(m, "_load_state_dict(names, parameters, state, strict)", "",
+      [](const std::vector<std::string>& names, const Parameters& all, const StateDict& state,
+         bool strict) {
         NamedParameters named;
         for (const std::string& name : names) named.emplace_back(name, all.at(named.size()));
-        load_state_dict(named, state);
+        const IncompatibleKeys keys = load_state_dict(named, state, strict);
+        return std::pair(keys.missing_keys, keys.unexpected_keys);
       });
+}
+
+template <class Kind>
+std::unique_ptr<Optimizer> make_adam(const Parameters& params, double lr,
+                                     const std::vector<double>& betas, double eps,
+                                     double weight_decay) {
+  if (betas.size() != 2) {
+    throw ValueError(std::is_same_v<Kind, optim::Adam> ? "Adam" : "AdamW",
+                     ": betas must be a pair of numbers.");
+  }
+  return std::make_unique<Optimizer>(
+      OptimizerPointer(new Kind(params, {lr, betas[0], betas[1], eps, weight_decay})));
 }
 
 /// The learning rate is a plain attribute in Python, so it is passed in with each call.
@@ -91,17 +88,13 @@ void add_optimizers(py::module_& m) {
         return std::make_unique<Optimizer>(
             OptimizerPointer(new optim::SGD(params, {lr, momentum, weight_decay})));
       });
-  def(m, "_Adam(params, lr, betas, eps, weight_decay)", "",
-      [](const Parameters& params, double lr, const std::vector<double>& betas, double eps,
-         double weight_decay) {
-        if (betas.size() != 2) throw ValueError("Adam: betas must be a pair of numbers.");
-        return std::make_unique<Optimizer>(
-            OptimizerPointer(new optim::Adam(params, {lr, betas[0], betas[1], eps, weight_decay})));
-      });
+  def(m, "_Adam(params, lr, betas, eps, weight_decay)", "", make_adam<optim::Adam>);
+  def(m, "_AdamW(params, lr, betas, eps, weight_decay)", "", make_adam<optim::AdamW>);
+  def(m, "_clip_grad_norm(params, max_norm)", "", optim::clip_grad_norm);
 }
 
 const Bindings bindings([](py::module_& m) {
-  add_layers(m);
+  add_module_state(m);
   add_optimizers(m);
 });
 

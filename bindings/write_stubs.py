@@ -32,8 +32,9 @@ ATTRIBUTES = {
     "requires_grad": "bool",
     "is_parameter": "bool",
     "T": "Tensor",
+    "mT": "Tensor",
 }
-ARITHMETIC = ["add", "sub", "mul", "truediv", "pow", "matmul", "and", "or"]
+ARITHMETIC = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or"]
 
 
 def stub(name: str, parameters: str, result: str, doc: str | None) -> str:
@@ -60,6 +61,8 @@ def tensor_slots(tensor: type) -> list[str]:
     lines = ["grad: Tensor | None\n", "def __getitem__(self, index: Any) -> Tensor: ...\n"]
     for name, result in ATTRIBUTES.items():
         lines.append("@property\n" + stub(name, "self", result, getattr(tensor, name).__doc__))
+        if name == "requires_grad":
+            lines.append(f"@{name}.setter\n" + stub(name, "self, value: bool", "None", None))
     for name in [*ARITHMETIC, *(f"r{op}" for op in ARITHMETIC), "lt", "le", "gt", "ge"]:
         lines.append(f"def __{name}__(self, other: Any, /) -> Tensor: ...\n")
     for name in ["eq", "ne"]:

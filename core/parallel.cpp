@@ -5,12 +5,14 @@
 
 #include <atomic>
 #include <cfenv>
+#include <chrono>
 #include <exception>
 #include <future>
 #include <memory>
 #include <mutex>
 #include <thread>
 #include <unsupported/Eigen/CXX11/ThreadPool>
+#include <vector>
 
 #include "core/cores.h"
 #include "core/environment.h"
@@ -23,30 +25,64 @@ constexpr int max_threads = 1024;  // more is surely a mistake
 
 thread_local bool inside_task = false;
 
-/// One call's tasks, which any thread may claim. A worker that wakes late finds none left and
-/// touches nothing else, so the caller waits only for tasks that were begun.
+/// One call's tasks, in one run of neighbours per thread. So a thread streams through its own part
+/// of an array, which is often the part that it wrote in the kernel before, and then helps the
+/// others. A worker that wakes late finds no task left and touches nothing else, so the caller
+/// waits only for tasks that were begun.
 struct Job {
-  std::int64_t count = 0;
+  struct Share {
+    std::atomic<std::int64_t> next;
+    std::int64_t end;
+    std::byte padding[48];  // gives each share a cache line of its own
+  };
+
+  Job(std::int64_t count, std::int64_t threads) : shares(std::min(count, threads)) {
+    const auto parts = std::ssize(shares);
+    for (std::int64_t i = 0; i < parts; ++i) {
+      shares[i].next = count * i / parts;
+      shares[i].end = count * (i + 1) / parts;
+    }
+  }
+
+  void work(std::size_t thread) {
+    inside_task = true;
+    std::int64_t done = 0;
+    for (std::size_t offset = 0; offset < shares.size(); ++offset) {
+      Share& share = shares[(thread + offset) % shares.size()];
+      if (share.next >= share.end) continue;  // Reading is cheaper than claiming.
+      for (std::int64_t i = share.next++; i < share.end; i = share.next++, ++done) {
+        try {
+          if (!failed) task(context, i);
+        } catch (...) {
+          if (!failed.exchange(true)) error = std::current_exception();
+        }
+      }
+    }
+    finished += done;
+    inside_task = false;
+  }
+
+  std::vector<Share> shares;
   void (*task)(const void*, std::int64_t) = nullptr;
   const void* context = nullptr;
   std::fenv_t float_mode{};  // the caller's rounding, and whether it flushes denormals
-  std::atomic<std::int64_t> claimed = 0, finished = 0;
+  std::atomic<std::int64_t> finished = 0;
   std::atomic<bool> failed = false;
   std::exception_ptr error;
-
-  void work() {
-    inside_task = true;
-    for (std::int64_t i = claimed++; i < count; i = claimed++) {
-      try {
-        if (!failed) task(context, i);
-      } catch (...) {
-        if (!failed.exchange(true)) error = std::current_exception();
-      }
-      ++finished;
-    }
-    inside_task = false;
-  }
 };
+
+std::atomic<std::int64_t> jobs_posted = 0;
+
+/// Keeps a worker awake until the job after `job_number` is posted, or for a little while. Waking a
+/// sleeping thread takes as long as a small kernel, and Eigen's pool keeps only one awake.
+void linger(std::int64_t job_number) {
+  // This spans the Python and the small serial ops between the kernels of a training step.
+  constexpr std::chrono::microseconds patience{200};
+  const auto deadline = std::chrono::steady_clock::now() + patience;
+  while (jobs_posted <= job_number && std::chrono::steady_clock::now() < deadline) {
+    std::this_thread::yield();
+  }
+}
 
 /// Starts the threads of Eigen's pool, which would hang if one failed to start. So each waits here
 /// until all have been tried, and enters the pool only if none is missing.
@@ -139,22 +175,24 @@ void run_tasks(std::int64_t count, void (*task)(const void*, std::int64_t), cons
     for (std::int64_t i = 0; i < count; ++i) task(context, i);
     return;
   }
-  const auto job = std::make_shared<Job>();
-  job->count = count;
+  const auto job = std::make_shared<Job>(count, threads->NumThreads() + 1);
   job->task = task;
   job->context = context;
   std::fegetenv(&job->float_mode);
   try {
-    for (std::int64_t i = 0; i < std::min<std::int64_t>(threads->NumThreads(), count - 1); ++i) {
-      threads->Schedule([job] {
+    for (std::size_t i = 1; i < job->shares.size(); ++i) {
+      // A pool outlives its workers, so they need not own it.
+      threads->Schedule([job, own_pool = threads.get(), number = jobs_posted + 1] {
         std::fesetenv(&job->float_mode);
-        job->work();
+        job->work(own_pool->CurrentThreadId() + 1);
+        linger(number);
       });
     }
   } catch (const std::bad_alloc&) {
     // Some workers may be at work already, and this thread does whatever they leave.
   }
-  job->work();
+  ++jobs_posted;
+  job->work(0);
   while (job->finished < count) std::this_thread::yield();
   if (job->error) std::rethrow_exception(job->error);
 }

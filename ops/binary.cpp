@@ -186,6 +186,12 @@ Tensor multiply(const Operand& a, const Operand& b) {
 
   Array out = in.launch(in.are_bools() ? BinaryOp::bitwise_and : BinaryOp::multiply);
 
+  if (in.a.node() == in.b.node() && in.a.array().data() == in.b.array().data() &&
+      in.a.shape() == in.b.shape()) {
+    // The two terms of a square's gradient are equal, so one pass gives both.
+    auto rule = [x = in.a](const Tensor& g, Needed) { return Gradients(2, g * x); };
+    return in.precision.out(record("multiply", std::move(out), {in.a, in.b}, std::move(rule)));
+  }
   auto grad_a = [b = saved_for(in.a, in.b)](const Tensor& g) { return g * b; };
   auto grad_b = [a = saved_for(in.b, in.a)](const Tensor& g) { return g * a; };
   return in.record("multiply", std::move(out), std::move(grad_a), std::move(grad_b));

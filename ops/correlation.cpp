@@ -116,10 +116,10 @@ Tensor spatial_correlation_sample(const Tensor& input1, const Tensor& input2,
   const Shape& in = input1.shape();
   check_shape("input1", input1, {any_length, any_length, any_length, any_length}, "[N, C, H, W]");
   check_shape("input2", input2, in, "the shape of input1");
-  check_pair("patch_size", options.patch_size, 1);
-  check_pair("dilation_patch", options.dilation_patch, 1);
-  check_pair("offset", options.offset, -largest_option);
-  const Windows windows({in[2], in[3]}, options.kernel_size, options.stride, options.padding,
+  check_sizes("patch_size", options.patch_size, 1);
+  check_sizes("dilation_patch", options.dilation_patch, 1);
+  check_sizes("offset", options.offset, -largest_option);
+  const Windows windows(Pair(in[2], in[3]), options.kernel_size, options.stride, options.padding,
                         options.dilation);
 
   const auto along = [&](const kernel::Window& window, int64_t Pair::*axis) {

@@ -46,6 +46,11 @@ Tensor ones_like(const Tensor& x, std::optional<DType> dtype, std::optional<Devi
   return ones(x.shape(), dtype.value_or(x.dtype()), device.value_or(x.device()));
 }
 
+Tensor asarray(const Tensor& x, std::optional<DType> dtype, std::optional<Device> device) {
+  const Call call("asarray");
+  return to(astype(x, dtype.value_or(x.dtype())), device.value_or(x.device()));
+}
+
 Tensor arange(Scalar start, Scalar stop, Scalar step, std::optional<DType> dtype, Device device) {
   const Call call("arange");
   check_finite("start", start.real());

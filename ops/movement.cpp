@@ -10,6 +10,12 @@
 #include "pullback/reduce.h"
 
 namespace pullback {
+namespace {
+
+/// Even an empty tensor takes hundreds of bytes, so more parts than this would take many gigabytes.
+constexpr int64_t max_parts = int64_t{1} << 24;
+
+}  // namespace
 
 std::array<bool, max_rank> Axes::of(const Tensor& x) const {
   std::array<bool, max_rank> listed{};
@@ -83,6 +89,15 @@ Tensor permute_dims(const Tensor& x, const Shape& axes) {
                 [inverse](const Tensor& g, Needed) { return Gradients{permute_dims(g, inverse)}; });
 }
 
+Tensor matrix_transpose(const Tensor& x) {
+  const Call call("matrix_transpose");
+  if (x.rank() < 2) throw ValueError("needs matrices, [..., M, N], but was given ", x, ".");
+  Shape axes;
+  for (int axis = 0; axis < x.rank(); ++axis) axes.push_back(axis);
+  std::swap(axes[-1], axes[-2]);
+  return permute_dims(x, axes);
+}
+
 Tensor broadcast_to(const Tensor& x, const Shape& shape) {
   const Call call("broadcast_to");
   const int64_t size = shape.elements();
@@ -113,28 +128,6 @@ Tensor slice(const Tensor& x, int64_t axis, std::optional<int64_t> start,
   const Call call("slice");
   const StridedSlice part = StridedSlice(x.shape()).slice(checked_axis(axis, x), start, stop, step);
   return part.is_whole() ? x : part.read("slice", x);
-}
-
-Tensor pad(const Tensor& x, const std::vector<std::array<int64_t, 2>>& pad_width, Scalar value) {
-  const Call call("pad");
-  if (pad_width.size() != 1 && std::ssize(pad_width) != x.rank()) {
-    throw ValueError("pad_width must be one (before, after) pair, or one for each axis of ", x,
-                     ", but has ", pad_width.size(), ".");
-  }
-  const auto widths = [&](int axis) { return pad_width[pad_width.size() == 1 ? 0 : axis]; };
-  Shape padded = x.shape();
-  for (int axis = 0; axis < x.rank(); ++axis) {
-    for (const int64_t width : widths(axis)) {
-      check_option("pad_width", width, 0, kernel::max_elements);
-      padded[axis] += width;
-    }
-  }
-  padded.elements();  // throws before the strides could overflow
-
-  StridedSlice interior(padded);
-  for (int axis = 0; axis < x.rank(); ++axis)
-    interior.narrow(axis, widths(axis)[0], x.shape()[axis]);
-  return interior.place(x, value);
 }
 
 Tensor concat(Tensors xs, int64_t axis) {
@@ -182,6 +175,39 @@ Tensor stack(Tensors xs, int64_t axis) {
     parts.push_back(expand_dims(x, axis));
   }
   return concat(parts, axis);
+}
+
+std::vector<Tensor> split(const Tensor& x, const std::vector<int64_t>& indices, int64_t axis) {
+  const Call call("split");
+  std::vector<Tensor> parts;
+  int64_t start = 0;
+  for (const int64_t stop : indices) {
+    parts.push_back(slice(x, axis, std::exchange(start, stop), stop));
+  }
+  parts.push_back(slice(x, axis, start));
+  return parts;
+}
+
+std::vector<Tensor> split(const Tensor& x, int64_t sections, int64_t axis) {
+  const Call call("split");
+  const int64_t length = x.shape()[checked_axis(axis, x)];
+  check_option("the number of sections", sections, 1, max_parts);
+  if (length % sections != 0) {
+    throw ValueError("axis ", axis, " of ", x, " does not divide into ", sections,
+                     " equal sections. Give the indices at which to cut it.");
+  }
+  std::vector<int64_t> indices;
+  for (int64_t i = 1; i < sections; ++i) indices.push_back(length / sections * i);
+  return split(x, indices, axis);
+}
+
+std::vector<Tensor> unstack(const Tensor& x, int64_t axis) {
+  const Call call("unstack");
+  const int64_t length = x.shape()[checked_axis(axis, x)];
+  check_option("the length of the axis", length, 0, max_parts);
+  std::vector<Tensor> parts;
+  for (int64_t i = 0; i < length; ++i) parts.push_back(squeeze(slice(x, axis, i, i + 1), axis));
+  return parts;
 }
 
 }  // namespace pullback

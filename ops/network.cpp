@@ -1,4 +1,4 @@
-// Activations and losses, composed of other ops.
+// The classification loss, composed of other ops.
 #include "pullback/network.h"
 
 #include "ops/common/gather.h"
@@ -6,44 +6,6 @@
 #include "pullback/reduce.h"
 
 namespace pullback {
-namespace {
-
-/// x - max(x) along the axis, as a constant. Its exponential cannot overflow.
-Tensor minus_max(const Tensor& x, int axis) {
-  return x.size() == 0 ? x.detach() : x.detach() - max(x.detach(), axis, /*keepdims=*/true);
-}
-
-Tensor sum_keepdims(const Tensor& x, int axis) { return sum(x, axis, /*keepdims=*/true); }
-
-}  // namespace
-
-Tensor softmax(const Tensor& input, int64_t dim) {
-  const Call call("softmax");
-  const int axis = checked_axis(dim, input);
-  const Precision precision = Precision::real(input);
-
-  const Tensor x = precision.in(input), exponentials = exp(minus_max(x, axis));
-  const Tensor out = exponentials / sum_keepdims(exponentials, axis);
-
-  return precision.out(
-      record("softmax", out.array(), {x}, [axis](const Tensor& g, const Tensor& y, Needed) {
-        return Gradients{y * (g - sum_keepdims(g * y, axis))};
-      }));
-}
-
-Tensor log_softmax(const Tensor& input, int64_t dim) {
-  const Call call("log_softmax");
-  const int axis = checked_axis(dim, input);
-  const Precision precision = Precision::real(input);
-
-  const Tensor x = precision.in(input), logits = minus_max(x, axis);
-  const Tensor out = x.size() == 0 ? logits : logits - log(sum_keepdims(exp(logits), axis));
-
-  return precision.out(
-      record("log_softmax", out.array(), {x}, [axis](const Tensor& g, const Tensor& y, Needed) {
-        return Gradients{g - exp(y) * sum_keepdims(g, axis)};
-      }));
-}
 
 Tensor cross_entropy(const Tensor& input, const Tensor& target,
                      const CrossEntropyOptions& options) {

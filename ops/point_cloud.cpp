@@ -135,7 +135,7 @@ struct FlexArguments {
 
 /// The coordinates that `knn` searches with, in `dtype`. `name` is for the error.
 Tensor searchable(const char* name, const Tensor& coordinates, DType dtype) {
-  const Tensor x = astype(coordinates.detach(), dtype);
+  Tensor x = astype(coordinates.detach(), dtype);
   const double largest = x.size() > 0 ? max(abs(x)).item() : 0;
   if (!(largest <= max_coordinate)) {  // NaN fails too
     throw ValueError(name, " must be finite, and at most 1e150 in size, but one is ", largest,

@@ -1,4 +1,4 @@
-// Maximum and average pooling of images.
+// Maximum and average pooling of images and volumes.
 #include "pullback/pooling.h"
 
 #include "core/elements.h"
@@ -10,11 +10,11 @@
 namespace pullback {
 namespace {
 
-Windows pooling_windows(const ImageShape& images, Pair kernel_size, std::optional<Pair> stride,
-                        Pair padding, Pair dilation) {
-  const Windows windows(images.size(), kernel_size, stride.value_or(kernel_size), padding,
-                        dilation);
-  if (padding.h > kernel_size.h / 2 || padding.w > kernel_size.w / 2) {
+Windows pooling_windows(const ImageShape& images, const PerAxis& kernel_size, const PerAxis& stride,
+                        const PerAxis& padding, const PerAxis& dilation) {
+  const Windows windows(images.size(), kernel_size, stride, padding, dilation);
+  for (int axis = 0; axis < padding.rank(); ++axis) {
+    if (padding[axis] <= kernel_size[axis] / 2) continue;
     throw ValueError("padding must be at most half of kernel_size ", kernel_size, ", but is ",
                      padding, ".");
   }
@@ -34,55 +34,91 @@ void check_windows_touch(const Tensor& input, const kernel::Window& w) {
 /// split a plane among threads.
 bool is_global(const Windows& windows) {
   const auto covers = [](const kernel::Window& w) { return w.taps == w.in && w.padding == 0; };
-  return covers(windows.y) && covers(windows.x);
+  return covers(windows.z) && covers(windows.y) && covers(windows.x);
 }
 
-}  // namespace
+Axes last_axes(int count) { return count == 2 ? Shape{-2, -1} : Shape{-3, -2, -1}; }
 
-Tensor max_pool2d(const Tensor& input, Pair kernel_size, const MaxPoolOptions& options) {
-  const Call call("max_pool2d");
+Tensor max_pool(const char* name, const Tensor& input, const PerAxis& kernel_size,
+                const PerAxis& stride, const PerAxis& padding, const PerAxis& dilation) {
+  const Call call(name);
   const Precision precision({input});
-  const ImageShape images(input);
-  const Windows windows =
-      pooling_windows(images, kernel_size, options.stride, options.padding, options.dilation);
-  const kernel::Window &y = windows.y, &x = windows.x;
-  check_option("the pixels of one image", y.in * x.in, 0);  // The argmax is an int32.
-  if (is_global(windows)) return max(input, {-2, -1}, /*keepdims=*/true);
-  const Shape shape = images.with(images.channels(), {y.out, x.out});
+  const ImageShape images(input, kernel_size.rank());
+  const Windows windows = pooling_windows(images, kernel_size, stride, padding, dilation);
+  const int64_t pixels = windows.in_size.elements();
+  check_option("the pixels of one image", pixels, 0);  // The argmax is an int32.
+  if (is_global(windows)) return max(input, last_axes(kernel_size.rank()), /*keepdims=*/true);
+  const Shape shape = images.with(images.channels(), windows.out_size);
   Array argmax = Array::empty(shape, DType::int32, input.device());
-  if (argmax.size() > 0) {
-    check_windows_touch(input, y);
-    check_windows_touch(input, x);
+  int64_t max_windows_on_pixel = 1;
+  for (const kernel::Window& w : {windows.z, windows.y, windows.x}) {
+    if (argmax.size() > 0) check_windows_touch(input, w);
+    max_windows_on_pixel *= std::min(w.taps, w.out);
   }
 
   const Tensor image = precision.in(input);
   const int64_t planes = images.batch() * images.channels();
   Array out = compute(shape, image.dtype(), {&image.array()}, [&](void* data) {
     auto* winner = static_cast<int32_t*>(argmax.mutable_data());
-    return kernel::WindowMax{image.dtype(), planes, y, x, image.array().data(), data, winner};
+    return kernel::WindowMax{image.dtype(),        planes, windows.z, windows.y, windows.x,
+                             image.array().data(), data,   winner};
   });
 
-  // The result is a gather from each plane, and a pixel lies in at most as many windows as taps.
-  GatherIndices selection(images.shape, shape, {planes, y.in * x.in, 1}, y.out * x.out, argmax);
-  selection.max_repeats = std::min(y.taps * x.taps, selection.max_repeats);
-  return precision.out(record_selection("max_pool2d", std::move(out), image, selection));
+  // The result is a gather from each plane.
+  GatherIndices selection(images.shape, shape, {planes, pixels, 1}, windows.out_size.elements(),
+                          argmax);
+  selection.max_repeats = max_windows_on_pixel;
+  return precision.out(record_selection(name, std::move(out), image, selection));
+}
+
+Tensor avg_pool(const char* name, const Tensor& input, const PerAxis& kernel_size,
+                const PerAxis& stride, const PerAxis& padding) {
+  const Call call(name);
+  const Precision precision({input});
+  const ImageShape images(input, kernel_size.rank());
+  const PerAxis no_dilation(Shape{1, 1, 1}.part(0, kernel_size.rank()));
+  const Windows windows = pooling_windows(images, kernel_size, stride, padding, no_dilation);
+  if (is_global(windows)) return mean(input, last_axes(kernel_size.rank()), /*keepdims=*/true);
+
+  const auto average = [](const Tensor& x, int64_t planes, const kernel::Window& rows,
+                          const kernel::Window& columns, const Shape& shape) {
+    const double scale = 1 / static_cast<double>(rows.taps * columns.taps);
+    return box_sum(x, {.outer = planes, .inner = 1, .y = rows, .x = columns, .scale = scale},
+                   shape);
+  };
+  const Shape shape = images.with(images.channels(), windows.out_size);
+  shape.elements();  // throws if the result is too large
+  const int64_t planes = images.batch() * images.channels();
+  Tensor x = precision.in(input);
+  // A mean is separable. A volume is first averaged across slices, each of which is one long row.
+  if (const kernel::Window& z = windows.z; z.taps > 1 || z.stride > 1) {
+    kernel::Window slice = unit_window;
+    slice.in = slice.out = windows.y.in * windows.x.in;
+    x = average(x, planes, z, slice, images.shape.with(-3, z.out));
+  }
+  return precision.out(average(x, planes * windows.z.out, windows.y, windows.x, shape));
+}
+
+}  // namespace
+
+Tensor max_pool2d(const Tensor& input, Pair kernel_size, const MaxPoolOptions& options) {
+  return max_pool("max_pool2d", input, kernel_size, options.stride.value_or(kernel_size),
+                  options.padding, options.dilation);
+}
+
+Tensor max_pool3d(const Tensor& input, Triple kernel_size, const MaxPool3dOptions& options) {
+  return max_pool("max_pool3d", input, kernel_size, options.stride.value_or(kernel_size),
+                  options.padding, options.dilation);
 }
 
 Tensor avg_pool2d(const Tensor& input, Pair kernel_size, const AvgPoolOptions& options) {
-  const Call call("avg_pool2d");
-  const Precision precision({input});
-  const ImageShape images(input);
-  const Windows windows =
-      pooling_windows(images, kernel_size, options.stride, options.padding, /*dilation=*/1);
-  if (is_global(windows)) return mean(input, {-2, -1}, /*keepdims=*/true);
+  return avg_pool("avg_pool2d", input, kernel_size, options.stride.value_or(kernel_size),
+                  options.padding);
+}
 
-  const kernel::BoxSum box{.outer = images.batch() * images.channels(),
-                           .inner = 1,
-                           .y = windows.y,
-                           .x = windows.x,
-                           .scale = 1 / static_cast<double>(kernel_size.h * kernel_size.w)};
-  const Shape shape = images.with(images.channels(), {windows.y.out, windows.x.out});
-  return precision.out(box_sum(precision.in(input), box, shape));
+Tensor avg_pool3d(const Tensor& input, Triple kernel_size, const AvgPool3dOptions& options) {
+  return avg_pool("avg_pool3d", input, kernel_size, options.stride.value_or(kernel_size),
+                  options.padding);
 }
 
 }  // namespace pullback

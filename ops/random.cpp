@@ -5,6 +5,7 @@
 #include <numbers>
 #include <numeric>
 
+#include "autograd/journal.h"
 #include "core/elements.h"
 #include "core/parallel.h"
 #include "ops/common/support.h"
@@ -37,9 +38,9 @@ Array draw_array(const Shape& shape, Bits seed, Bits& drawn, const Transform& tr
   using T = decltype(transform(0));
   Array out = Array::empty(shape, dtype_of<T>);
   T* data = static_cast<T*>(out.mutable_data());
+  const RandomPosition start = journaled_draw(seed, drawn, out.size());
   parallel_each(out.size(), /*nanoseconds=*/10,
-                [&](int64_t i) { data[i] = transform(draw(seed, drawn + i)); });
-  drawn += out.size();
+                [&](int64_t i) { data[i] = transform(draw(start.seed, start.drawn + i)); });
   return out;
 }
 
@@ -127,8 +128,9 @@ Tensor Random::permutation(int64_t n, Device device) {
   auto* order = static_cast<int64_t*>(out.mutable_data());
   std::iota(order, order + n, int64_t{0});
   // The Fisher-Yates shuffle.
+  RandomPosition next = journaled_draw(seed_, drawn_, std::max<int64_t>(n - 1, 0));
   for (int64_t i = 1; i < n; ++i)
-    std::swap(order[i], order[integer_below(i + 1, draw(seed_, drawn_++))]);
+    std::swap(order[i], order[integer_below(i + 1, draw(next.seed, next.drawn++))]);
   return Tensor(out.to(device));
 }
 

@@ -118,6 +118,16 @@ Tensor mean(const Tensor& x, const Axes& axis, bool keepdims) {
       divided_sum("mean", precision.in(x), shapes, static_cast<double>(shapes.count)));
 }
 
+Tensor any(const Tensor& x, const Axes& axis, bool keepdims) {
+  const Call call("any");
+  return sum(astype(x, DType::boolean), axis, keepdims) != 0;
+}
+
+Tensor all(const Tensor& x, const Axes& axis, bool keepdims) {
+  const Call call("all");
+  return sum(astype(x, DType::boolean), axis, keepdims) == ReductionShapes(x, axis, keepdims).count;
+}
+
 Tensor max(const Tensor& x, const Axes& axis, bool keepdims) {
   return extremum("max", x, axis, keepdims, Extremum::max);
 }

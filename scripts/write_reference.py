@@ -28,31 +28,41 @@ full formulas and edge cases. An op's tensor argument may also be a NumPy array 
 
 # The top-level names by topic. Any that is not listed here goes under "Other".
 TOPICS = {
-    "Tensors": "Tensor tensor from_dlpack",
+    "Tensors": "Tensor tensor asarray from_dlpack",
     "Dtypes": "DType bool int32 int64 float16 bfloat16 float32 float64 astype",
     "Creating tensors": "zeros ones full zeros_like ones_like arange linspace eye meshgrid Random",
-    "Derivatives": """grad value_and_grad gradients vjp jvp jacobian custom_op no_grad
-        is_recording""",
+    "Derivatives": """grad value_and_grad gradients vjp jvp jacobian custom_op recompute
+        no_grad is_recording""",
     "Checking and inspecting": """gradcheck Report Finding GradcheckError tape Tape Step named
         detect_nan""",
     "Correlation": "correlation_cost spatial_correlation_sample",
     "Sampling": "resampler resampler_grad splat pixel_grid grid_sample affine_grid interpolate",
     "Point clouds": "knn flex_pooling flex_convolution flex_convolution_transpose",
     "Local response normalisation": "lrn lrn_grad local_response_norm",
-    "Arithmetic": """add subtract multiply divide pow matmul negative abs exp log log1p sqrt sin
-        cos tanh floor round maximum minimum clip""",
-    "Comparisons and logic": """equal not_equal less less_equal greater greater_equal isfinite
+    "Arithmetic": """add subtract multiply divide floor_divide remainder pow matmul negative abs exp
+        log log1p sqrt sin cos acos atan2 tanh floor round maximum minimum clip""",
+    "Comparisons and logic": """equal not_equal less less_equal greater greater_equal isfinite isnan
         where bitwise_and bitwise_or bitwise_invert""",
-    "Reductions": "sum mean std vector_norm max min argmax argmin",
+    "Reductions": "sum mean std vector_norm max min argmax argmin any all",
     "Shapes and indexing": """reshape expand_dims squeeze permute_dims broadcast_to flip concat
-        stack pad take take_along_axis""",
-    "Network ops": """relu leaky_relu sigmoid softmax log_softmax normalize linear cross_entropy
-        conv2d conv_transpose2d max_pool2d avg_pool2d""",
+        stack unstack split pad take take_along_axis""",
+    "Activations and losses": """relu leaky_relu sigmoid gelu silu softplus softmax log_softmax
+        cross_entropy""",
+    "Convolution and pooling": """linear conv2d conv3d conv_transpose2d conv_transpose3d max_pool2d
+        max_pool3d avg_pool2d avg_pool3d""",
+    "Norms": "batch_norm instance_norm group_norm layer_norm normalize",
     "Checkpoints": "save load",
     "Devices, threads and memory": """devices device_name synchronize get_num_threads
         set_num_threads live_bytes empty_cache""",
 }
-SUBMODULES = [pullback.nn, pullback.optim, pullback.distributed, pullback.testing, pullback.torch]
+SUBMODULES = [
+    pullback.linalg,
+    pullback.nn,
+    pullback.optim,
+    pullback.distributed,
+    pullback.testing,
+    pullback.torch,
+]
 
 
 class Entry(NamedTuple):

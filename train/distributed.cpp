@@ -22,7 +22,7 @@ const char* function_name(Action action) {
 struct CallSignature {
   Action action;
   int64_t parameters = 0, elements = 0;
-  uint64_t layout = 0;  // a hash of the shapes and dtypes
+  uint64_t layout = 0;  // a hash of the shapes, the dtypes and which are frozen
   bool operator==(const CallSignature&) const = default;
 };
 
@@ -54,7 +54,8 @@ void check_agreement(const Group& group, Action action, const std::vector<Parame
   for (const Parameter& parameter : parameters) {
     const Tensor value = parameter.value();
     own.elements += value.size();
-    for (const char letter : text(value.dtype(), value.shape())) {
+    const bool is_left_out = action == Action::average && !value.requires_grad();
+    for (const char letter : text(value.dtype(), value.shape(), is_left_out ? "frozen" : "")) {
       own.layout = (own.layout ^ letter) * 0x100000001b3U;  // FNV-1a's step
     }
   }
@@ -73,7 +74,7 @@ void check_agreement(const Group& group, Action action, const std::vector<Parame
       throw ValueError("the parameters differ in number, shape or dtype: rank ", group.rank,
                        " has ", own.parameters, " with ", own.elements, " elements, and rank ",
                        rank, " has ", other.parameters, " with ", other.elements,
-                       ". Build the same model on every rank.");
+                       ". Build the same model on every rank, and freeze the same parts of it.");
     }
   }
 }
@@ -166,7 +167,8 @@ void average_gradients(const std::vector<Parameter>& parameters, const Group& gr
   for (const DType dtype : {DType::float32, DType::float64}) {
     std::vector<Parameter> same_dtype;
     for (const Parameter& parameter : parameters) {
-      if (widened(parameter.value().dtype()) == dtype) same_dtype.push_back(parameter);
+      const Tensor value = parameter.value();
+      if (value.requires_grad() && widened(value.dtype()) == dtype) same_dtype.push_back(parameter);
     }
     if (!same_dtype.empty()) average_as(dtype, same_dtype, group);
   }

@@ -1,80 +1,15 @@
+// Sequential, and the layers other than the norms.
 #include "pullback/nn.h"
 
 #include <cmath>
-#include <cstring>
-#include <unordered_map>
-#include <unordered_set>
 
 #include "ops/common/window.h"
+#include "pullback/activations.h"
+#include "pullback/elementwise.h"
 #include "pullback/matmul.h"
 #include "pullback/point_cloud.h"
 
-namespace pullback {
-namespace {
-
-/// Identifies a parameter, which may have several names, by its leaf on the tape.
-const Node* leaf_of(const Parameter& parameter) { return parameter.value().node().get(); }
-
-bool have_same_bits(const Tensor& a, const Tensor& b) {
-  const Array x = a.array().to(Device()), y = b.array().to(Device());
-  return std::memcmp(x.data(), y.data(), x.bytes()) == 0;
-}
-
-}  // namespace
-
-StateDict state_dict(const NamedParameters& parameters) {
-  StateDict state;
-  for (const auto& [name, parameter] : parameters) {
-    if (!state.emplace(name, parameter.value().detach()).second) {
-      throw ValueError("state_dict: two parameters are named '", name, "'. Rename one.");
-    }
-  }
-  return state;
-}
-
-void load_state_dict(const NamedParameters& parameters, const StateDict& state) {
-  const Call call("load_state_dict");
-  // A shared parameter has several names, of which the state needs only one.
-  std::unordered_map<const Node*, std::string> given_name;
-  for (const auto& [name, parameter] : parameters) {
-    if (state.contains(name)) given_name.emplace(leaf_of(parameter), name);
-  }
-  StateDict wanted = state_dict(parameters);
-  for (const auto& [name, parameter] : parameters) {
-    if (!state.contains(name) && given_name.contains(leaf_of(parameter))) wanted.erase(name);
-  }
-  check_state(wanted, state);
-
-  StateDict converted;  // all are converted before any is assigned, in case memory runs out
-  for (const auto& [name, current] : wanted) {
-    converted[name] = Tensor(state.at(name).array().to(current.device()).astype(current.dtype()));
-  }
-  for (const auto& [name, parameter] : parameters) {
-    const std::string& first = given_name.at(leaf_of(parameter));
-    if (name != first && converted.contains(name) &&
-        !have_same_bits(converted[name], converted[first])) {
-      throw ValueError("'", first, "' and '", name, "' name one shared parameter, but the state ",
-                       "gives them different values. Leave one of them out.");
-    }
-  }
-  for (const auto& [name, parameter] : parameters) {
-    if (converted.contains(name)) parameter.assign(converted.at(name));
-  }
-}
-
-void check_state(const StateDict& wanted, const StateDict& given) {
-  for (const auto& [name, value] : wanted) {
-    if (!given.contains(name)) throw ValueError("'", name, "' is missing from the state.");
-    check_shape(text("'", name, "'").c_str(), given.at(name), value.shape(), "of the shape in use");
-  }
-  for (const auto& [name, value] : given) {
-    if (!wanted.contains(name)) {
-      throw ValueError("the state holds '", name, "', which has no place here.");
-    }
-  }
-}
-
-namespace nn {
+namespace pullback::nn {
 namespace {
 
 /// A parameter that is uniform in [-1 / divisor, 1 / divisor).
@@ -84,42 +19,45 @@ Parameter uniform_parameter(const Shape& shape, double divisor, Random& random) 
 
 double sqrt_of(int64_t fan_in) { return std::sqrt(static_cast<double>(fan_in)); }
 
+/// The checks that all convolution layers share.
+template <class Sizes, class Options>
+void check_conv(int64_t c_in, int64_t c_out, Sizes kernel_size, const Options& options) {
+  check_option("c_in", c_in, 1);
+  check_option("c_out", c_out, 1);
+  check_sizes("kernel_size", kernel_size, 1);
+  check_sizes("stride", options.stride, 1);
+  check_sizes("padding", Sizes(options.padding), 0);
+  check_sizes("dilation", options.dilation, 1);
+  check_option("groups", options.groups, 1);
+  if (c_in % options.groups != 0 || c_out % options.groups != 0) {
+    throw ValueError("groups must divide both c_in and c_out, but ", options.groups,
+                     " does not divide both ", c_in, " and ", c_out, ".");
+  }
+}
+
+/// Draws a convolution layer's weight, of shape [filters] + `filter`, and then its bias.
+template <class Layer>
+void draw_conv(Layer& layer, int64_t filters, const Shape& filter, int64_t c_out, bool with_bias,
+               Random& random) {
+  const double divisor = sqrt_of(filter.elements());
+  layer.weight = uniform_parameter(Shape{filters} + filter, divisor, random);
+  if (with_bias) layer.bias = uniform_parameter({c_out}, divisor, random);
+}
+
 }  // namespace
 
-Module::Member::Member(std::string name, const Parameter& parameter) {
-  if (parameter) parameters_.emplace_back(std::move(name), parameter);
+Tensor Sequential::operator()(const Tensor& input) const {
+  Tensor x = input;
+  for (const Layer& layer : layers) x = layer(x);
+  return x;
 }
 
-Module::Member::Member(const std::string& name, const Module& child)
-    : parameters_(child.named_parameters()) {
-  for (auto& named : parameters_) named.first = text(name, ".", named.first);
-}
-
-NamedParameters Module::named_parameters() const {
-  NamedParameters all;
-  for (const Member& member : members()) {
-    all.insert(all.end(), member.parameters_.begin(), member.parameters_.end());
+Module::Members Sequential::members() const {
+  Members modules;
+  for (size_t i = 0; i < layers.size(); ++i) {
+    if (layers[i].module) modules.emplace_back(text(i), *layers[i].module);
   }
-  return all;
-}
-
-std::vector<Parameter> Module::parameters() const {
-  std::vector<Parameter> distinct;
-  std::unordered_set<const Node*> seen;
-  for (const auto& [name, parameter] : named_parameters()) {
-    if (seen.insert(leaf_of(parameter)).second) distinct.push_back(parameter);
-  }
-  return distinct;
-}
-
-StateDict Module::state_dict() const { return pullback::state_dict(named_parameters()); }
-
-void Module::load_state_dict(const StateDict& state) const {
-  pullback::load_state_dict(named_parameters(), state);
-}
-
-void Module::to(Device device) const {
-  for (const Parameter& parameter : parameters()) parameter.move_to(device);
+  return modules;
 }
 
 Linear::Linear(int64_t n_in, int64_t n_out, Random& random, bool with_bias) {
@@ -136,19 +74,46 @@ Conv2d::Conv2d(int64_t c_in, int64_t c_out, Pair kernel_size, Random& random,
                const ConvOptions& options, bool with_bias)
     : options(options) {
   const Call call("Conv2d");
-  check_option("c_in", c_in, 1);
-  check_option("c_out", c_out, 1);
-  check_pair("kernel_size", kernel_size, 1);
-  check_pair("stride", options.stride, 1);
-  check_pair("padding", options.padding, 0);
-  check_pair("dilation", options.dilation, 1);
-  const Shape filter{c_in, kernel_size.h, kernel_size.w};
-  weight = uniform_parameter(Shape{c_out} + filter, sqrt_of(filter.elements()), random);
-  if (with_bias) bias = uniform_parameter({c_out}, sqrt_of(filter.elements()), random);
+  check_conv(c_in, c_out, kernel_size, options);
+  const Shape filter{c_in / options.groups, kernel_size.h, kernel_size.w};
+  draw_conv(*this, c_out, filter, c_out, with_bias, random);
 }
 
 Tensor Conv2d::operator()(const Tensor& input) const {
   return conv2d(input, weight, bias, options);
+}
+
+Conv3d::Conv3d(int64_t c_in, int64_t c_out, Triple kernel_size, Random& random,
+               const Conv3dOptions& options, bool with_bias)
+    : options(options) {
+  const Call call("Conv3d");
+  check_conv(c_in, c_out, kernel_size, options);
+  const Shape filter{c_in / options.groups, kernel_size.d, kernel_size.h, kernel_size.w};
+  draw_conv(*this, c_out, filter, c_out, with_bias, random);
+}
+
+Tensor Conv3d::operator()(const Tensor& input) const {
+  return conv3d(input, weight, bias, options);
+}
+
+ConvTranspose2d::ConvTranspose2d(int64_t c_in, int64_t c_out, Pair kernel_size, Random& random,
+                                 const ConvTransposeOptions& options, bool with_bias)
+    : options(options) {
+  const Call call("ConvTranspose2d");
+  check_conv(c_in, c_out, kernel_size, options);
+  check_sizes("output_padding", options.output_padding, 0);
+  const Shape filter{c_out / options.groups, kernel_size.h, kernel_size.w};
+  draw_conv(*this, c_in, filter, c_out, with_bias, random);
+}
+
+Tensor ConvTranspose2d::operator()(const Tensor& input) const {
+  return conv_transpose2d(input, weight, bias, options);
+}
+
+Tensor ReLU::operator()(const Tensor& input) const { return relu(input); }
+
+Tensor LeakyReLU::operator()(const Tensor& input) const {
+  return leaky_relu(input, negative_slope);
 }
 
 FlexConvolution::FlexConvolution(int64_t d_in, int64_t d_out, int64_t k, Random& random,
@@ -186,5 +151,4 @@ Shape CorrelationCost::compute_output_shape(const Shape& a, const Shape& b) cons
   return correlation_cost_shape(known, options).with(0, a[0]);
 }
 
-}  // namespace nn
-}  // namespace pullback
+}  // namespace pullback::nn

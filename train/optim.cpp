@@ -1,11 +1,15 @@
 #include "pullback/optim.h"
 
 #include <cmath>
+#include <typeinfo>
 #include <unordered_set>
 
+#include "core/kernels/optimizers.h"
 #include "ops/common/support.h"
 #include "pullback/creation.h"
 #include "pullback/elementwise.h"
+#include "pullback/movement.h"
+#include "pullback/reduce.h"
 
 namespace pullback::optim {
 namespace {
@@ -23,6 +27,67 @@ Tensor for_update(const Tensor& parameter, const Tensor& x) {
   return astype(to(x.detach(), parameter.device()), widened(parameter.dtype()));
 }
 
+AdamOptions checked_options(const char* name, const AdamOptions& options) {
+  const Call call(name);
+  checked_hyperparameter("beta1", options.beta1, 1);
+  checked_hyperparameter("beta2", options.beta2, 1);
+  checked_hyperparameter("eps", options.eps);
+  return options;
+}
+
+Array empty_like(const Tensor& x) { return Array::empty(x.shape(), x.dtype(), x.device()); }
+
+/// Replaces the velocity, if there is one, and returns the next value.
+Tensor sgd_step(const Tensor& value, const Tensor& gradient, std::span<Tensor> averages,
+                const SGDOptions& options) {
+  Array next = empty_like(value), velocity = averages.empty() ? Array() : empty_like(value);
+  const kernel::SgdStep k{.dtype = value.dtype(),
+                          .size = value.size(),
+                          .lr = options.lr,
+                          .momentum = options.momentum,
+                          .weight_decay = options.weight_decay,
+                          .value = value.array().data(),
+                          .gradient = gradient.array().data(),
+                          .velocity = velocity ? averages[0].array().data() : nullptr,
+                          .next_value = next.mutable_data(),
+                          .next_velocity = velocity ? velocity.mutable_data() : nullptr};
+  if (k.size > 0) launch(value.device(), k);
+  if (velocity) averages[0] = Tensor(velocity);
+  return constant("sgd_step", next, {value, gradient});
+}
+
+/// The numbers of Adam's kernel for update number `step`, without weight decay.
+kernel::AdamStep adam_numbers(const AdamOptions& options, double lr, int64_t step) {
+  const auto bias_correction = [&](double beta) {
+    return 1 - std::pow(beta, static_cast<double>(step));
+  };
+  return {.beta1 = options.beta1,
+          .beta2 = options.beta2,
+          .eps = options.eps,
+          .shrink = 1,
+          .step_size = lr / bias_correction(options.beta1),
+          .root_scale = 1 / std::sqrt(bias_correction(options.beta2))};
+}
+
+/// Replaces both averages, and returns the next value. The arrays of `k` are filled in here.
+Tensor adam_step(const Tensor& value, const Tensor& gradient, std::span<Tensor> averages,
+                 kernel::AdamStep k) {
+  Array next = empty_like(value), mean = empty_like(value), square = empty_like(value);
+  k.dtype = value.dtype();
+  k.size = value.size();
+  k.value = value.array().data();
+  k.gradient = gradient.array().data();
+  k.mean = averages[0].array().data();
+  k.square = averages[1].array().data();
+  k.next_value = next.mutable_data();
+  k.next_mean = mean.mutable_data();
+  k.next_square = square.mutable_data();
+  if (k.size > 0) launch(value.device(), k);
+  averages[0] = Tensor(mean);
+  averages[1] = Tensor(square);
+  return constant("adam_step", next, {value, gradient});
+}
+
 }  // namespace
 
 Optimizer::Optimizer(const char* name, std::vector<Parameter> parameters, double lr,
@@ -35,9 +100,13 @@ Optimizer::Optimizer(const char* name, std::vector<Parameter> parameters, double
   checked_hyperparameter("lr", lr);
   checked_hyperparameter("weight_decay", weight_decay);
   if (parameters_.empty()) throw ValueError("needs at least one parameter.");
-  std::unordered_set<const Node*> leaves;
+  std::unordered_set<const void*> seen;
   for (const Parameter& parameter : parameters_) {
-    if (!leaves.insert(parameter.value().node().get()).second) {
+    if (parameter.is_buffer()) {
+      throw ValueError("", parameter.value(),
+                       " is a buffer, which is never trained. Leave it out.");
+    }
+    if (!seen.insert(parameter.id()).second) {
       throw ValueError("the parameter ", parameter.value(), " is listed twice.");
     }
     const Tensor value = parameter.value(), start = zeros_like(value, widened(value.dtype()));
@@ -51,7 +120,7 @@ void Optimizer::step() {
   for (size_t i = 0; i < parameters_.size(); ++i) {
     const Tensor gradient = parameters_[i].grad(), parameter = parameters_[i].value();
     ParameterState& state = states_[i];
-    if (!gradient) continue;
+    if (!gradient || !parameter.requires_grad()) continue;
     if (state.applied_gradient && state.applied_gradient.data() == gradient.array().data())
       continue;
 
@@ -59,11 +128,16 @@ void Optimizer::step() {
     ParameterState next{state.steps + 1, state.averages, gradient.array()};
     for (Tensor& average : next.averages) average = for_update(parameter, average);
     const Tensor value = for_update(parameter, parameter), g = for_update(parameter, gradient);
-    const Tensor decayed = weight_decay_ == 0 ? g : g + weight_decay_ * value;
-    parameters_[i].assign(value - change(decayed, next.averages, next.steps));
+    parameters_[i].assign(next_value(value, g, weight_decay_, next.averages, next.steps));
     state = std::move(next);
   }
   for (ParameterState& state : states_) state.applied_gradient = {};
+}
+
+Tensor Optimizer::next_value(const Tensor& value, const Tensor& gradient, double weight_decay,
+                             std::span<Tensor> averages, int64_t step) const {
+  const Tensor decayed = weight_decay == 0 ? gradient : gradient + weight_decay * value;
+  return value - change(decayed, averages, step);
 }
 
 void Optimizer::zero_grad() const {
@@ -105,33 +179,81 @@ SGD::SGD(std::vector<Parameter> parameters, const SGDOptions& options)
   checked_hyperparameter("momentum", momentum_);
 }
 
+// A subclass of SGD or Adam may override `change`, so only those classes themselves go straight to
+// their kernels. Their own `change` is the step that the kernel takes from a value of zero.
+
 Tensor SGD::change(const Tensor& gradient, std::span<Tensor> averages, int64_t) const {
-  if (averages.empty()) return lr * gradient;
-  averages[0] = momentum_ * averages[0] + gradient;
-  return lr * averages[0];
+  return -sgd_step(zeros_like(gradient), gradient, averages, {lr, momentum_});
+}
+
+Tensor SGD::next_value(const Tensor& value, const Tensor& gradient, double weight_decay,
+                       std::span<Tensor> averages, int64_t step) const {
+  if (typeid(*this) != typeid(SGD)) {
+    return Optimizer::next_value(value, gradient, weight_decay, averages, step);
+  }
+  return sgd_step(value, gradient, averages, {lr, momentum_, weight_decay});
 }
 
 Adam::Adam(std::vector<Parameter> parameters, const AdamOptions& options)
     : Optimizer("Adam", std::move(parameters), options.lr, options.weight_decay,
                 {"exp_avg", "exp_avg_sq"}),
-      beta1_(options.beta1),
-      beta2_(options.beta2),
-      eps_(options.eps) {
-  const Call call("Adam");
-  checked_hyperparameter("beta1", beta1_, 1);
-  checked_hyperparameter("beta2", beta2_, 1);
-  checked_hyperparameter("eps", eps_);
-}
+      options_(checked_options("Adam", options)) {}
 
 Tensor Adam::change(const Tensor& gradient, std::span<Tensor> averages, int64_t step) const {
-  Tensor &mean = averages[0], &mean_square = averages[1];
-  mean = beta1_ * mean + (1 - beta1_) * gradient;
-  mean_square = beta2_ * mean_square + (1 - beta2_) * (gradient * gradient);
-  const auto bias_correction = [&](double beta) {
-    return 1 - std::pow(beta, static_cast<double>(step));
-  };
-  return lr / bias_correction(beta1_) * mean /
-         (sqrt(mean_square) / std::sqrt(bias_correction(beta2_)) + eps_);
+  return -adam_step(zeros_like(gradient), gradient, averages, adam_numbers(options_, lr, step));
+}
+
+Tensor Adam::next_value(const Tensor& value, const Tensor& gradient, double weight_decay,
+                        std::span<Tensor> averages, int64_t step) const {
+  if (typeid(*this) != typeid(Adam)) {
+    return Optimizer::next_value(value, gradient, weight_decay, averages, step);
+  }
+  kernel::AdamStep numbers = adam_numbers(options_, lr, step);
+  numbers.weight_decay = weight_decay;
+  return adam_step(value, gradient, averages, numbers);
+}
+
+AdamW::AdamW(std::vector<Parameter> parameters, const AdamWOptions& options)
+    : Optimizer("AdamW", std::move(parameters), options.lr, options.weight_decay,
+                {"exp_avg", "exp_avg_sq"}),
+      options_(checked_options("AdamW", {options.lr, options.beta1, options.beta2, options.eps})) {}
+
+Tensor AdamW::change(const Tensor& gradient, std::span<Tensor> averages, int64_t step) const {
+  return -next_value(zeros_like(gradient), gradient, 0, averages, step);
+}
+
+Tensor AdamW::next_value(const Tensor& value, const Tensor& gradient, double weight_decay,
+                         std::span<Tensor> averages, int64_t step) const {
+  kernel::AdamStep numbers = adam_numbers(options_, lr, step);
+  numbers.shrink = 1 - lr * weight_decay;
+  return adam_step(value, gradient, averages, numbers);
+}
+
+Tensor clip_grad_norm(const std::vector<Parameter>& parameters, double max_norm) {
+  const Call call("clip_grad_norm");
+  if (!(max_norm >= 0)) throw ValueError("max_norm must be at least 0, but is ", max_norm, ".");
+  std::vector<Parameter> clipped;
+  std::unordered_set<const void*> seen;
+  for (const Parameter& parameter : parameters) {
+    if (parameter.grad() && seen.insert(parameter.id()).second) clipped.push_back(parameter);
+  }
+  if (clipped.empty()) return zeros({});
+
+  // The norm stays on the device, so that a GPU is not waited for.
+  const Device device = clipped[0].value().device();
+  std::vector<Tensor> squares;
+  for (const Parameter& parameter : clipped) {
+    const Tensor gradient = for_update(parameter, parameter.grad());
+    squares.push_back(to(sum(gradient * gradient), device));
+  }
+  Tensor norm = sqrt(sum(stack(squares)));
+  if (std::isinf(max_norm)) return norm;
+  constexpr double eps = 1e-6;  // as in PyTorch, against a norm of 0
+  const Tensor scale = minimum(max_norm / (norm + eps), 1);
+  for (const Parameter& parameter : clipped) {
+    parameter.set_grad(for_update(parameter, parameter.grad()) * for_update(parameter, scale));
+  }
+  return norm;
 }
 
 }  // namespace pullback::optim

@@ -29,11 +29,15 @@ void binary_row(const Binary& k, const void* first, const void* second, int64_t 
   const int last = k.loop.rank - 1;
   const int64_t stride_a = k.loop.strides[0][last], stride_b = k.loop.strides[1][last];
   if constexpr (std::is_same_v<Op, op::pow> && std::is_same_v<T, float>) {
-    if (stride_b == 0 || k.loop.size == 1) return pow_row({a, stride_a}, *b, out, size);
-    pow_row({a, stride_a}, FloatRow{b, stride_b}, out, size);
+    const auto emit = [out](int64_t i, Floats power, int64_t left) { store(out + i, power, left); };
+    if (stride_b == 0 || k.loop.size == 1) return pow_row({a, stride_a}, *b, size, emit);
+    pow_row({a, stride_a}, FloatRow{b, stride_b}, size, emit);
   } else if constexpr (std::is_same_v<Op, op::pow_grad> && std::is_same_v<T, float>) {
-    pow_row({b, stride_b}, T(f.factor - 1), out, size);
-    for (int64_t i = 0; i < size; ++i) out[i] = T(f.factor) * out[i] * a[i * stride_a];
+    const FloatRow g{a, stride_a};
+    const auto emit = [g, out, exponent = T(f.factor)](int64_t i, Floats power, int64_t left) {
+      store(out + i, exponent * power * g.load(i, left), left);
+    };
+    pow_row({b, stride_b}, T(f.factor - 1), size, emit);
   } else if constexpr (HasVectorForm<Op, T, Floats, Floats>) {
     const FloatRow g{a, stride_a}, x{b, stride_b};
     for (int64_t i = 0; i < size; i += lanes<T>)

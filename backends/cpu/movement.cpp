@@ -93,4 +93,20 @@ void run(const Copy& k) {
   });
 }
 
+void run(const AddInto& k) {
+  with_float(k.dtype, [&]<class T>(T) {
+    const int64_t stride = k.loop.strides[0][k.loop.rank - 1];
+    const auto add_row = [&](int64_t flat, const int64_t* offset, int64_t count) {
+      const T* __restrict in = as<T>(k.in) + flat;
+      T* __restrict out = as<T>(k.out) + *offset;
+      if (stride == 1) {
+        for (int64_t i = 0; i < count; ++i) out[i] += in[i];
+      } else {
+        for (int64_t i = 0; i < count; ++i) out[i * stride] += in[i];
+      }
+    };
+    parallel_rows(k.loop, ns_per_copied_element, add_row);
+  });
+}
+
 }  // namespace pullback::cpu

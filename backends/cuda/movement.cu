@@ -24,6 +24,11 @@ __global__ void copy(StridedLoop<2> loop, const Word* in, Word* out) {
   }
 }
 
+template <class T>
+__global__ void add_into(StridedLoop<1> loop, const T* in, T* out) {
+  for (const int64_t i : grid_stride(loop.size)) out[loop.offsets(i).at[0]] += in[i];
+}
+
 /// A warp reads or writes one row of a square tile. In shared memory each row is padded by one
 /// element, so that the elements of a column fall in different banks.
 constexpr int tile_side = warp_size, tile_pitch = tile_side + 1;
@@ -119,6 +124,13 @@ void run(const Copy& k) {
     const TransposePlan plan = plan_transpose(k.loop, axis);
     const Grid grid{plan.tiles.size, block_size, sizeof(Word) * tile_side * tile_pitch};
     launch_kernel(copy_transposed<Word>, grid, plan, as<Word>(k.in), as<Word>(k.out));
+  });
+}
+
+void run(const AddInto& k) {
+  with_float(k.dtype, [&]<class T>(T) {
+    launch_kernel(add_into<T>, grid_for(k.loop.size), StridedLoop(k.loop), as<T>(k.in),
+                  as<T>(k.out));
   });
 }
 

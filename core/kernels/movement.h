@@ -21,11 +21,18 @@ struct Cast {
 };
 
 /// A strided copy. The loop holds the strides of `in`, which may be negative or 0, and then those
-/// of `out`. Unlike every other kernel, it may write only a part of `out`, and leaves the rest
-/// alone.
+/// of `out`. Unlike most kernels, it may write only a part of `out`, and leaves the rest alone.
 struct Copy {
   int64_t item_size;
   Loop<2> loop;
+  const void* in;
+  void* out;
+};
+
+/// Adds the dense `in` to a part of `out`, whose strides the loop holds.
+struct AddInto {
+  DType dtype;
+  Loop<1> loop;
   const void* in;
   void* out;
 };
@@ -39,6 +46,6 @@ struct Select {
   void* out;
 };
 
-#define PULLBACK_MOVEMENT_KERNELS(X) X(Fill) X(Cast) X(Copy) X(Select)
+#define PULLBACK_MOVEMENT_KERNELS(X) X(Fill) X(Cast) X(Copy) X(AddInto) X(Select)
 
 }  // namespace pullback::kernel

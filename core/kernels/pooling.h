@@ -18,13 +18,14 @@ struct BoxSum {
   void* out;
 };
 
-/// Max pooling from [planes, y.in, x.in] to [planes, y.out, x.out]. `winner` has the shape of
-/// `out`, and gets each maximum's offset in its plane. A NaN counts as the maximum, and a tie goes
-/// to the first tap. Taps in the padding are ignored, and every window has one that is not.
+/// Max pooling from [planes, z.in, y.in, x.in] to [planes, z.out, y.out, x.out]. `winner` has the
+/// shape of `out`, and gets each maximum's offset in its plane. A NaN counts as the maximum, and a
+/// tie goes to the first tap. Taps in the padding are ignored, and every window has one that is
+/// not.
 struct WindowMax {
   DType dtype;
   int64_t planes;
-  Window y, x;
+  Window z, y, x;
   const void* in;
   void* out;
   int32_t* winner;

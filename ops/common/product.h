@@ -42,33 +42,46 @@ struct Product {
   /// Computes and records the missing array. `a` and `b` are the other two, in the order first,
   /// second, output.
   Tensor compute(Missing missing, const Tensor& a, const Tensor& b) const {
-    const Missing role_a = missing == Missing::first ? Missing::second : Missing::first;
-    const Missing role_b = missing == Missing::output ? Missing::second : Missing::output;
-    const auto make_kernel = [&](void* result) {
+    return record(missing == Missing::output ? name : text(name, "_grad"), result(missing, a, b),
+                  {a, b}, rule(missing, a, b));
+  }
+
+  /// The missing array, not recorded.
+  Array result(Missing missing, const Tensor& a, const Tensor& b) const {
+    const auto make_kernel = [&](void* out) {
       PerArray<const void*> data{};
-      data[role_a] = a.array().data();
-      data[role_b] = b.array().data();
+      data[role_of_a(missing)] = a.array().data();
+      data[role_of_b(missing)] = b.array().data();
       Kernel k = kernel;
-      k.arrays = {a.dtype(), missing, data.first, data.second, data.output, result};
+      k.arrays = {a.dtype(), missing, data.first, data.second, data.output, out};
       return k;
     };
-    Product for_gradient = *this;
-    Array out = pullback::compute(for_gradient.shapes[missing], a.dtype(),
-                                  {&a.array(), &b.array(), &indices}, make_kernel);
+    return pullback::compute(PerArray<Shape>(shapes)[missing], a.dtype(),
+                             {&a.array(), &b.array(), &indices}, make_kernel);
+  }
 
+  /// The pullback from the missing array to a and b.
+  auto rule(Missing missing, const Tensor& a, const Tensor& b) const {
+    Product for_gradient = *this;
     if (drop_constant_term && missing == Missing::second) drop_constant_term(for_gradient.kernel);
-    const auto rule = [for_gradient, missing, role_a, role_b, a = saved_for(b, a),
-                       b = saved_for(a, b)](const Tensor& g, Needed needed) {
+    return [for_gradient, missing, a = saved_for(b, a), b = saved_for(a, b)](
+               const Tensor& g, Needed needed) -> Gradients {
       // The cotangent takes the place of the array that was missing.
       const auto gradient = [&](Missing wanted, const Tensor& other, Missing role_other) {
         return missing < role_other ? for_gradient.compute(wanted, g, other)
                                     : for_gradient.compute(wanted, other, g);
       };
-      return Gradients{needed[0] ? gradient(role_a, b, role_b) : none,
-                       needed[1] ? gradient(role_b, a, role_a) : none};
+      const Missing role_a = role_of_a(missing), role_b = role_of_b(missing);
+      return {needed[0] ? gradient(role_a, b, role_b) : none,
+              needed[1] ? gradient(role_b, a, role_a) : none};
     };
-    return record(missing == Missing::output ? name : text(name, "_grad"), std::move(out), {a, b},
-                  rule);
+  }
+
+  static Missing role_of_a(Missing missing) {
+    return missing == Missing::first ? Missing::second : Missing::first;
+  }
+  static Missing role_of_b(Missing missing) {
+    return missing == Missing::output ? Missing::second : Missing::output;
   }
 };
 

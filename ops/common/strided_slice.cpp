@@ -4,9 +4,55 @@
 #include "core/kernels/movement.h"
 #include "core/loop.h"
 #include "ops/common/support.h"
-#include "pullback/elementwise.h"
 
 namespace pullback {
+namespace {
+
+/// Filling only what lies around a slice takes two launches for each axis and strided writes. That
+/// beats filling the whole array once the slice has this many elements, in rows of this length.
+constexpr int64_t min_surrounded_size = 1 << 16, min_surrounded_row = 32;
+
+void fill_slice(Array& array, const StridedSlice& slice, const Array& number) {
+  if (slice.shape.elements() == 0) return;
+  const int64_t bytes = item_size(array.dtype());
+  const Shape repeated = broadcast_strides({}, slice.shape.rank());
+  launch(array.device(),
+         kernel::Copy{bytes, plan_loop<2>(slice.shape, {repeated, slice.strides}), number.data(),
+                      static_cast<std::byte*>(array.mutable_data()) + slice.offset * bytes});
+}
+
+/// A new array with `values` in the slice, and `fill` everywhere else.
+Array surrounded(const StridedSlice& slice, const Array& values, Scalar fill) {
+  const Shape& whole = slice.array_shape;
+  const bool only_margins = values.size() >= min_surrounded_size &&
+                            slice.shape[-1] >= min_surrounded_row &&
+                            slice.strides == dense_strides(whole);
+  Array out = only_margins ? Array::empty(whole, values.dtype(), values.device())
+                           : Array::full(whole, fill, values.dtype(), values.device());
+  slice.copy_into(out, values);
+  if (!only_margins) return out;
+
+  const Array number = Array::full({}, fill, values.dtype(), values.device());
+  StridedSlice rest(whole);  // what is still to be filled, and the slice itself
+  for (int axis = 0; axis < whole.rank(); ++axis) {
+    const int64_t first = slice.offset / slice.strides[axis] % whole[axis];
+    const int64_t end = first + slice.shape[axis];
+    fill_slice(out, StridedSlice(rest).narrow(axis, 0, first), number);
+    fill_slice(out, StridedSlice(rest).narrow(axis, end, whole[axis] - end), number);
+    rest.narrow(axis, first, slice.shape[axis]);
+  }
+  return out;
+}
+
+void add_into(Array& array, const StridedSlice& slice, const Array& values) {
+  if (values.size() == 0) return;
+  auto* first =
+      static_cast<std::byte*>(array.mutable_data()) + slice.offset * item_size(array.dtype());
+  launch(array.device(), kernel::AddInto{array.dtype(), plan_loop<1>(slice.shape, {slice.strides}),
+                                         values.data(), first});
+}
+
+}  // namespace
 
 Array strided_copy(const Array& x, const Shape& shape, const Shape& strides, int64_t offset) {
   return compute(shape, x.dtype(), {&x}, [&](void* out) {
@@ -64,9 +110,7 @@ Tensor StridedSlice::read(const char* name, const Tensor& x) const {
 }
 
 Tensor StridedSlice::place(const Tensor& values, Scalar fill) const {
-  Array out = Array::full(array_shape, fill, values.dtype(), values.device());
-  copy_into(out, values.array());
-  return record("pad", std::move(out), {values},
+  return record("pad", surrounded(*this, values.array(), fill), {values},
                 [*this](const Tensor& g, Needed) { return Gradients{read("slice", g)}; });
 }
 
@@ -78,15 +122,14 @@ bool StridedSlice::joins(const Selection& other) const {
 Tensor StridedSlice::scatter(std::span<const Piece> pieces) const {
   if (pieces.size() == 1) return place(pieces[0].cotangent);
   const Precision precision({pieces[0].cotangent});
-  Array sum = Array::full(array_shape, 0, precision.compute, pieces[0].cotangent.device());
   std::vector<std::shared_ptr<const StridedSlice>> slices;
   std::vector<Tensor> terms;
   for (const Piece& piece : pieces) {
-    const auto each = std::static_pointer_cast<const StridedSlice>(piece.selection);
-    slices.push_back(each);
+    slices.push_back(std::static_pointer_cast<const StridedSlice>(piece.selection));
     terms.push_back(precision.in(piece.cotangent));
-    each->copy_into(sum, (Tensor(each->copy_from(sum)) + terms.back().detach()).array());
   }
+  Array sum = surrounded(*this, terms[0].array(), 0);
+  for (size_t i = 1; i < terms.size(); ++i) add_into(sum, *slices[i], terms[i].array());
 
   auto rule = [slices](const Tensor& g, Needed needed) {
     Gradients gradients(slices.size());
@@ -95,7 +138,7 @@ Tensor StridedSlice::scatter(std::span<const Piece> pieces) const {
     }
     return gradients;
   };
-  return precision.out(record("pad", std::move(sum), terms, std::move(rule)));
+  return record("pad", std::move(sum), terms, std::move(rule));
 }
 
 }  // namespace pullback

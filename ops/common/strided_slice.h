@@ -30,6 +30,7 @@ struct StridedSlice final : Selection {
   Tensor place(const Tensor& values, Scalar fill = 0) const;
 
   bool joins(const Selection& other) const override;
+  bool adds_in_place() const override { return true; }
   Tensor scatter(std::span<const Piece> pieces) const override;
 
   Shape array_shape, shape, strides;

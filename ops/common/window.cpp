@@ -2,34 +2,60 @@
 
 namespace pullback {
 
-std::string to_text(Pair pair) { return text("(", pair.h, ", ", pair.w, ")"); }
+std::string to_text(Pair pair) { return to_text(PerAxis(pair)); }
 
-void check_pair(const char* name, Pair value, int64_t low) {
-  check_option(name, value.h, low);
-  check_option(name, value.w, low);
+std::string to_text(const PerAxis& sizes) {
+  std::string listed;
+  for (const int64_t size : sizes) listed += text(listed.empty() ? "(" : ", ", size);
+  return listed + ")";
 }
 
-Windows::Windows(Pair image, Pair kernel_size, Pair stride, Pair padding, Pair dilation) {
-  check_pair("kernel_size", kernel_size, 1);
-  check_pair("stride", stride, 1);
-  check_pair("padding", padding, 0);
-  check_pair("dilation", dilation, 1);
-  const auto window_along = [&](int64_t Pair::*axis) {
-    const int64_t span = (kernel_size.*axis - 1) * dilation.*axis + 1;
-    const int64_t slack = image.*axis + 2 * padding.*axis - span;
+void check_sizes(const char* name, const PerAxis& sizes, int64_t low) {
+  for (const int64_t size : sizes) check_option(name, size, low);
+}
+
+ImageShape::ImageShape(const Tensor& input, int axes)
+    : shape(input.shape()), channel_axis(shape.rank() - axes - 1) {
+  if (channel_axis == 0 || channel_axis == 1) return;
+  const char* image = axes == 2 ? "C, H, W" : "C, D, H, W";
+  throw ValueError("input must be [N, ", image, "] or [", image, "], but is ", input, ".");
+}
+
+Windows::Windows(const PerAxis& image, const PerAxis& kernel_size, const PerAxis& stride,
+                 const PerAxis& padding, const PerAxis& dilation, bool same) {
+  check_sizes("kernel_size", kernel_size, 1);
+  check_sizes("stride", stride, 1);
+  check_sizes("padding", padding, 0);
+  check_sizes("dilation", dilation, 1);
+  for (int axis = 0; axis < image.rank(); ++axis) {
+    if (same && stride[axis] != 1) {
+      throw ValueError("padding 'same' needs a stride of 1, but stride is ", stride,
+                       ". Give the padding as numbers.");
+    }
+    const int64_t span = (kernel_size[axis] - 1) * dilation[axis] + 1;
+    const int64_t zeros = same ? span - 1 : 2 * padding[axis];  // on both sides together
+    check_option("padding", zeros / 2, 0);
+    const int64_t slack = image[axis] + zeros - span;
     if (slack < 0) {
       throw ValueError("kernel_size ", kernel_size, " at dilation ", dilation,
-                       " does not fit an image of ", image, " with padding ", padding, ".");
+                       " does not fit an image of ", image, " with padding ",
+                       same ? "'same'" : to_text(padding), ".");
     }
-    return kernel::Window{.in = image.*axis,
-                          .out = slack / stride.*axis + 1,
-                          .taps = kernel_size.*axis,
-                          .stride = stride.*axis,
-                          .padding = padding.*axis,
-                          .dilation = dilation.*axis};
-  };
-  y = window_along(&Pair::h);
-  x = window_along(&Pair::w);
+    push_back({.in = image[axis],
+               .out = slack / stride[axis] + 1,
+               .taps = kernel_size[axis],
+               .stride = stride[axis],
+               .padding = zeros / 2,
+               .dilation = dilation[axis]});
+  }
+}
+
+void Windows::push_back(const kernel::Window& window) {
+  z = y;
+  y = x;
+  x = window;
+  in_size.push_back(window.in);
+  out_size.push_back(window.out);
 }
 
 Tensor box_sum(const Tensor& x, kernel::BoxSum box, const Shape& out_shape) {

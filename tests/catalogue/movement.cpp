@@ -54,6 +54,12 @@ Sample permute_dims_sample(Draw& d) {
           [=](Tables x) { return permuted(x[0], order); }};
 }
 
+Sample matrix_transpose_sample(Draw& d) {
+  const Shape shape = d.any_shape(2);
+  const auto swapped = [](const Shape& s) { return s.with(-1, s[-2]).with(-2, s[-1]); };
+  return moved(any_input(d, shape), swapped(shape), matrix_transpose, swapped);
+}
+
 Sample broadcast_to_sample(Draw& d) {
   const Shape shape = d.any_shape(), given = d.option("shape", shape);
   return moved(
@@ -91,22 +97,34 @@ Sample slice_sample(Draw& d) {
       [=](const Index& i) { return i.with(at, first + i[at] * gap); });
 }
 
+/// The position in an axis of length n that position i, which may be outside it, repeats.
+int64_t repeated_position(int64_t i, int64_t n, PadMode mode) {
+  if (mode == PadMode::edge || n == 1) return i < 0 ? 0 : std::min(i, n - 1);
+  while (i < 0 || i >= n) i = i < 0 ? -i : 2 * (n - 1) - i;
+  return i;
+}
+
 Sample pad_sample(Draw& d) {
   const Shape shape = d.any_shape(1);
+  const PadMode mode = d.every({PadMode::constant, PadMode::reflect, PadMode::edge});
   std::vector<std::array<int64_t, 2>> widths;
   for (int axis = 0; axis < shape.rank(); ++axis) {
     const Pair width = d.option("pad_width", d.pair(0, d.by_size(1, 3)));
     widths.push_back({width.h, width.w});
   }
-  const int value = d.integer(0, 1);
+  const int value = mode == PadMode::constant ? d.integer(0, 1) : 0;
   return {{any_input(d, shape)},
-          [=](Tensors x) { return pad(x[0], widths, value); },
+          [=](Tensors x) { return pad(x[0], widths, value, mode); },
           [=](Tables x) {
             Shape whole = shape;
-            for (int a = 0; a < shape.rank(); ++a) whole[a] += widths[a][0] + widths[a][1];
+            for (int a = 0; a < shape.rank(); ++a) {
+              whole[a] += widths[a][0] + widths[a][1];
+              require(mode == PadMode::constant || shape[a] > 0 || whole[a] == 0);
+            }
             return tabulate(whole, x[0].dtype, [&](Index i) -> double {
               for (int a = 0; a < shape.rank(); ++a) {
                 i[a] -= widths[a][0];
+                if (mode != PadMode::constant) i[a] = repeated_position(i[a], shape[a], mode);
                 if (i[a] < 0 || i[a] >= shape[a]) return value;
               }
               return x[0][i];
@@ -139,6 +157,54 @@ Sample stack_sample(Draw& d) {
           [=](Tables x) {
             return tabulate(inserted(shape, at, 2), x[0].dtype,
                             [&](const Index& i) { return x[i[at]][without(i, at)]; });
+          }};
+}
+
+/// The positions of an axis from `first` up to `last`.
+Table part_of(const Table& x, int at, int64_t first, int64_t last) {
+  return tabulate(x.shape.with(at, std::max<int64_t>(last - first, 0)), x.dtype,
+                  [&](const Index& i) { return x[i.with(at, first + i[at])]; });
+}
+
+Sample split_sample(Draw& d) {
+  const Shape part = d.any_shape(1);
+  const int at = d.integer(0, part.rank() - 1);
+  const int64_t axis = d.axis(at, part.rank()), n = 2 * part[at];
+  const bool is_even = d.every({true, false});
+  const int64_t sections = d.option("sections", int64_t{2});
+  // Cuts that are out of order make parts that overlap.
+  const int64_t a = d.integer(0, n), b = d.integer(0, n);
+  const std::vector<int64_t> cuts{d.option("index", a < n && d.coin() ? a - n : a), b};
+  return {
+      {any_input(d, part.with(at, n))},
+      [=](Tensors x) { return is_even ? split(x[0], sections, axis) : split(x[0], cuts, axis); },
+      [=](Tables x) -> Several<Table> {
+        if (is_even) return {part_of(x[0], at, 0, n / 2), part_of(x[0], at, n / 2, n)};
+        return {part_of(x[0], at, 0, a), part_of(x[0], at, a, b), part_of(x[0], at, b, n)};
+      }};
+}
+
+Sample unstack_sample(Draw& d) {
+  const Shape shape = d.any_shape();
+  const int at = d.integer(0, shape.rank());
+  const int64_t axis = d.axis(at, shape.rank() + 1), n = d.shape({3})[0];
+  return {{any_input(d, inserted(shape, at, n))},
+          [=](Tensors x) { return unstack(x[0], axis); },
+          [=](Tables x) {
+            std::vector<Table> parts;
+            for (int64_t i = 0; i < n; ++i) parts.push_back(part_of(x[0], at, i, i + 1).as(shape));
+            return parts;
+          }};
+}
+
+Sample asarray_sample(Draw& d) {
+  const Shape shape = d.any_shape();
+  const bool converts = d.every({false, true});
+  const auto dtype = converts ? std::optional(DType::int64) : std::nullopt;
+  return {{d.of(converts ? DType::int32 : real, shape)},
+          [=](Tensors x) { return asarray(x[0], dtype); },
+          [=](Tables x) {
+            return tabulate(shape, dtype.value_or(real), [&](const Index& i) { return x[0][i]; });
           }};
 }
 
@@ -213,6 +279,9 @@ const Family family{
        permute_dims_sample,
        {REFUSES(ValueError, "twice", permute_dims(floats({2, 3}), {0, -2})),
         REFUSES(ValueError, "each axis", permute_dims(floats({2, 3}), {0}))}},
+    Op{"matrix_transpose",
+       matrix_transpose_sample,
+       {REFUSES(ValueError, "needs matrices", matrix_transpose(floats({2})))}},
     Op{"broadcast_to",
        broadcast_to_sample,
        {REFUSES(ValueError, "only lengths of 1", broadcast_to(floats({2, 3}), {1, 3})),
@@ -225,7 +294,9 @@ const Family family{
     Op{"pad",
        pad_sample,
        {REFUSES(ValueError, "pad_width must be at least 0", pad(floats({2}), {{-1, 0}})),
-        REFUSES(ValueError, "one for each axis", pad(floats({2}), {{1, 0}, {0, 1}}))}},
+        REFUSES(ValueError, "one for each axis", pad(floats({2}), {{1, 0}, {0, 1}})),
+        REFUSES(ValueError, "axis 0 is empty", pad(floats({0}), {{1, 0}}, 0, PadMode::edge)),
+        REFUSES(ValueError, "takes a value", pad(floats({2}), {{1, 0}}, 1, PadMode::reflect))}},
     Op{"concat",
        concat_sample,
        {REFUSES(ValueError, "at least one", concat({})),
@@ -233,6 +304,17 @@ const Family family{
     Op{"stack",
        stack_sample,
        {REFUSES(ValueError, "one shape", stack({floats({2}), floats({3})}))}},
+    Op{"split",
+       split_sample,
+       {REFUSES(ValueError, "2 equal sections", split(floats({3}), 2)),
+        REFUSES(ValueError, "must be at least 1", split(floats({3}), 0)),
+        REFUSES(ValueError, "must be at most", split(floats({0}), huge)),
+        REFUSES(ValueError, "from -1 to 0", split(floats({3}), {1}, 1))}},
+    Op{"unstack",
+       unstack_sample,
+       {REFUSES(ValueError, "has no axes", unstack(floats({}))),
+        REFUSES(ValueError, "must be at most", unstack(floats({huge, 0})))}},
+    Op{"asarray", asarray_sample, {REFUSES(ValueError, "is missing", asarray(none))}},
     Op{"take",
        take_sample,
        {REFUSES(IndexError, "indices[0] is 3", take(floats({3}), ints({1}, 3))),

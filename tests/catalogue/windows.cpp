@@ -1,4 +1,4 @@
-// Matrix products, convolution, pooling and correlation.
+// Matrix products and correlation.
 #include "tests/catalogue/catalogue.h"
 
 namespace pullback::test {
@@ -85,106 +85,24 @@ struct Sliding {
     require(image[2] > margin().h && image[3] > margin().w);
     return {(image[2] - margin().h - 1) / stride.h + 1, (image[3] - margin().w - 1) / stride.w + 1};
   }
-  /// Calls visit(dy, dx, y, x) for each tap of window (i, j) that is inside the image.
+  /// Calls visit(y, x) for each tap of window (i, j) that is inside the image.
   template <class Visit>
   void taps(const Shape& image, int64_t i, int64_t j, const Visit& visit) const {
     for (int64_t dy = 0; dy < kernel.h; ++dy) {
       for (int64_t dx = 0; dx < kernel.w; ++dx) {
         const int64_t y = i * stride.h - padding.h + dy * dilation.h;
         const int64_t x = j * stride.w - padding.w + dx * dilation.w;
-        if (y >= 0 && y < image[2] && x >= 0 && x < image[3]) visit(dy, dx, y, x);
+        if (y >= 0 && y < image[2] && x >= 0 && x < image[3]) visit(y, x);
       }
     }
   }
 };
 
-Pair any_kernel(Draw& d) { return d.every<Pair>({1, d.by_size(2, 3), d.pair(1, d.by_size(3, 5))}); }
-
-Sample conv2d_sample(Draw& d) {
-  const Sliding w = Sliding::draw(d, any_kernel(d)), o = w.as_options(d);
-  const int64_t outputs = d.shape({d.by_size(2, 40)})[0], area = w.kernel.h * w.kernel.w;
-  const Shape image = w.around(d.shape({5, 40, 30, 80}, (outputs + 1) * area));
-  const bool biased = d.coin();
-  return {
-      {d.values(image), d.values({outputs, image[1], w.kernel.h, w.kernel.w}), d.values({outputs})},
-      [=](Tensors x) {
-        return conv2d(x[0], x[1], biased ? x[2] : none, {o.stride, o.padding, o.dilation});
-      },
-      [=](Tables x) {
-        return tabulate(Shape{image[0], outputs} + w.places(image), real, [&](const Index& i) {
-          double sum = biased ? x[2](i[1]) : 0;
-          w.taps(image, i[2], i[3], [&](int64_t dy, int64_t dx, int64_t row, int64_t column) {
-            for (int64_t c = 0; c < image[1]; ++c) {
-              sum += x[0](i[0], c, row, column) * x[1](i[1], c, dy, dx);
-            }
-          });
-          return sum;
-        });
-      }};
-}
-
-Sample conv_transpose2d_sample(Draw& d) {
-  Sliding w = Sliding::draw(d, any_kernel(d));
-  w.padding = {d.integer(0, (w.kernel.h - 1) / 2), d.integer(0, (w.kernel.w - 1) / 2)};
-  const Sliding o = w.as_options(d);
-  const Pair extra =
-      d.option("output_padding", Pair(d.integer(0, std::max(w.stride.h, w.dilation.h) - 1),
-                                      d.integer(0, std::max(w.stride.w, w.dilation.w) - 1)));
-  const int64_t outputs = d.shape({d.by_size(2, 20)})[0];
-  const Shape in = d.shape({3, 40, 20, 70}, (outputs + 1) * (w.kernel.h * w.kernel.w + 8));
-  return {{d.values(in), d.values({in[1], outputs, w.kernel.h, w.kernel.w}), d.values({outputs})},
-          [=](Tensors x) {
-            return conv_transpose2d(x[0], x[1], x[2], {o.stride, o.padding, extra, o.dilation});
-          },
-          [=](Tables x) {
-            require(in[2] > 0 && in[3] > 0);
-            const Shape shape{in[0], outputs, (in[2] - 1) * w.stride.h + w.margin().h + extra.h + 1,
-                              (in[3] - 1) * w.stride.w + w.margin().w + extra.w + 1};
-            Table out = tabulate(shape, real, [&](const Index& i) { return x[2](i[1]); });
-            for_each(in.with(1, outputs), [&](const Index& i) {
-              w.taps(shape, i[2], i[3], [&](int64_t dy, int64_t dx, int64_t row, int64_t column) {
-                for (int64_t c = 0; c < in[1]; ++c) {
-                  out(i[0], i[1], row, column) += x[0](i[0], c, i[2], i[3]) * x[1](c, i[1], dy, dx);
-                }
-              });
-            });
-            return out;
-          }};
-}
-
-Sampler pooling(bool maximum) {
-  return [=](Draw& d) -> Sample {
-    Sliding w = Sliding::draw(d, d.every<Pair>({2, d.pair(1, d.by_size(3, 5))}));
-    if (d.coin()) w.stride = w.kernel;
-    if (!maximum) w.dilation = 1;
-    w.padding = {d.integer(0, w.kernel.h / 2), d.integer(0, w.kernel.w / 2)};
-    if (w.dilation.h * w.dilation.w > 1) w.padding = {w.kernel.h > 2, w.kernel.w > 2};
-    const Sliding o = w.as_options(d);
-    const Shape image = w.around(d.shape({3, 20, 40, 150}, 60));
-    return {{d.values(image)},
-            [=](Tensors x) {
-              return maximum ? max_pool2d(x[0], o.kernel, {o.stride, o.padding, o.dilation})
-                             : avg_pool2d(x[0], o.kernel, {o.stride, o.padding});
-            },
-            [=](Tables x) {
-              return tabulate(image.part(0, 2) + w.places(image), real, [&](const Index& i) {
-                double sum = 0, largest = -INFINITY;
-                w.taps(image, i[2], i[3], [&](int64_t, int64_t, int64_t row, int64_t column) {
-                  sum += x[0](i[0], i[1], row, column);
-                  largest = std::max(largest, x[0](i[0], i[1], row, column));
-                });
-                require(!maximum || largest > -INFINITY);
-                return maximum ? largest : sum / (w.kernel.h * w.kernel.w);
-              });
-            }};
-  };
-}
-
 /// Over window (i, j) of image n and all channels, the sum of a times b at a shift.
 double patch_product(const Table& a, const Table& b, const Sliding& w, int64_t n, int64_t i,
                      int64_t j, Pair shift) {
   double sum = 0;
-  w.taps(a.shape, i, j, [&](int64_t, int64_t, int64_t y, int64_t x) {
+  w.taps(a.shape, i, j, [&](int64_t y, int64_t x) {
     const int64_t row = y + shift.h, column = x + shift.w;
     if (row < 0 || row >= b.shape[2] || column < 0 || column >= b.shape[3]) return;
     for (int64_t c = 0; c < a.shape[1]; ++c) sum += a(n, c, y, x) * b(n, c, row, column);
@@ -265,22 +183,6 @@ const Family family{
        linear_sample,
        {REFUSES(ValueError, "weight must be [out, in]", linear(floats({2, 3}), floats({3, 2}))),
         REFUSES(ValueError, "bias must be", linear(floats({3}), floats({2, 3}), floats({3})))}},
-    Op{"conv2d",
-       conv2d_sample,
-       {REFUSES(ValueError, "weight must be", conv2d(image(), floats({1, 3, 1, 1}))),
-        REFUSES(ValueError, "does not fit", conv2d(image(), floats({1, 4, 5, 5}))),
-        REFUSES(ValueError, "stride", conv2d(image(), image(), none, {.stride = 0}))}},
-    Op{"conv_transpose2d",
-       conv_transpose2d_sample,
-       {REFUSES(ValueError, "weight must be [in, out", conv_transpose2d(image(), image())),
-        REFUSES(ValueError, "output_padding",
-                conv_transpose2d(image(), floats({4, 1, 1, 1}), none, {.output_padding = 1}))}},
-    Op{"max_pool2d",
-       pooling(true),
-       {REFUSES(ValueError, "at most half", max_pool2d(image(), 2, {.padding = 2})),
-        REFUSES(ValueError, "holds no pixel", max_pool2d(floats({1, 1, 1}), 2, {{}, 1, 2})),
-        REFUSES(ValueError, "input must be [N, C, H, W]", max_pool2d(floats({4, 4}), 2))}},
-    Op{"avg_pool2d", pooling(false), {REFUSES(ValueError, "kernel_size", avg_pool2d(image(), 0))}},
     Op{"correlation_cost",
        correlation_cost_sample,
        {REFUSES(ValueError, "stride_1 must be at least 1", cost({.stride_1 = 0})),

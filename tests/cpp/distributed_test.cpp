@@ -84,6 +84,23 @@ TEST(Distributed, AMissingGradientCountsAsZeros) {
   });
 }
 
+TEST(Distributed, BuffersAndFrozenParametersAreBroadcastButNotAveraged) {
+  on_two_ranks([](const Group& group) {
+    const Parameter count = Parameter::buffer(scalar(7 + group.rank, DType::int64));
+    const Parameter frozen(scalar(1 + group.rank));
+    frozen.set_grad(scalar(group.rank));
+    frozen.set_requires_grad(false);
+    broadcast_parameters({count, frozen}, group);
+    average_gradients({count, frozen}, group);
+    EXPECT_EQ(count.value().item(), 7);
+    EXPECT_EQ(frozen.value().item(), 1);
+    EXPECT_EQ(frozen.grad().item(), group.rank);
+
+    frozen.set_requires_grad(group.rank == 0);
+    EXPECT_ERROR(ValueError, "freeze the same", average_gradients({frozen}, group));
+  });
+}
+
 TEST(Distributed, RanksThatDisagreeAllGetAnError) {
   on_two_ranks([](const Group& group) {
     const bool first = group.rank == 0;

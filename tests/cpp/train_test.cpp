@@ -165,6 +165,78 @@ TEST(Optimizer, AdamFollowsItsRule) {
   });
 }
 
+TEST(Optimizer, AdamWDecaysTheParameterItself) {
+  const Parameter w(scalar(1));
+  optim::AdamW adamw({w}, {.lr = 0.1, .beta1 = 0, .beta2 = 0, .eps = 1, .weight_decay = 0.5});
+  expect_follows(w, adamw, [](double value, double gradient, int) {
+    return 0.95 * value - 0.1 * gradient / (gradient + 1);
+  });
+}
+
+/// An optimiser of the user's own, made from any of ours.
+template <class Base>
+struct Halving : Base {
+  using Base::Base;
+  Tensor change(const Tensor& gradient, std::span<Tensor>, int64_t step) const override {
+    return this->lr * gradient / std::pow(2, step);
+  }
+};
+
+TEST(Optimizer, ASubclassDecidesTheChange) {
+  const auto halving = [](double value, double gradient, int step) {
+    return value - 0.1 * (gradient + 0.5 * value) / std::pow(2, step);
+  };
+  const Parameter a(scalar(1)), b(scalar(1));
+  Halving<optim::SGD> sgd({a}, {.lr = 0.1, .weight_decay = 0.5});
+  Halving<optim::Adam> adam({b}, {.lr = 0.1, .weight_decay = 0.5});
+  expect_follows(a, sgd, halving);
+  expect_follows(b, adam, halving);
+}
+
+/// A long parameter after two steps.
+template <class Kind, class Options>
+Tensor stepped(const Options& options) {
+  Random random(0);
+  const auto draw = [&] { return random.normal({70'001}, DType::float32, test_device()); };
+  const Parameter w(draw());
+  Kind optimizer({w}, options);
+  for (int step = 0; step < 2; ++step) {
+    w.set_grad(draw());
+    optimizer.step();
+  }
+  return w;
+}
+
+template <class Kind, class Options>
+void expect_steps_alike(const Options& options) {
+  struct Subclass : Kind {
+    using Kind::Kind;
+  };
+  const Threads one(1);
+  const Tensor expected = stepped<Kind>(options);
+  const Threads three(3);
+  EXPECT_TRUE(same_bits(stepped<Kind>(options), expected));
+  EXPECT_TRUE(near(stepped<Subclass>(options), expected, 1e-6, 1e-6));
+}
+
+TEST(Optimizer, ThreadsAndPlainSubclassesChangeNothing) {
+  expect_steps_alike<optim::SGD>(
+      optim::SGDOptions{.lr = 0.1, .momentum = 0.9, .weight_decay = 0.5});
+  expect_steps_alike<optim::Adam>(optim::AdamOptions{.lr = 0.1, .eps = 0.1, .weight_decay = 0.5});
+}
+
+TEST(Optimizer, ClippingScalesGradientsOfAllDtypesTogether) {
+  const Parameter a(scalar(0, DType::float16)), b(scalar(0)), unused(scalar(0));
+  a.set_grad(scalar(3));
+  b.set_grad(scalar(-4));
+  EXPECT_EQ(optim::clip_grad_norm({a, b, unused}, 6).item(), 5);
+  EXPECT_EQ(b.grad().item(), -4);
+  optim::clip_grad_norm({a, b, unused}, 2.5);
+  EXPECT_EQ(a.grad().item(), 1.5);
+  EXPECT_NEAR(b.grad().item(), -4 * 2.5 / (5 + 1e-6), 1e-15);
+  EXPECT_FALSE(unused.grad());
+}
+
 TEST(Optimizer, HalfParameterSurvivesAGradientWhoseSquareUnderflows) {
   const Parameter w(scalar(1, DType::float16));
   optim::Adam adam({w}, {.lr = 0.125});
@@ -201,7 +273,7 @@ TEST(Optimizer, MisuseIsNamed) {
   EXPECT_ERROR(ValueError, "twice", optim::Adam({w, w}));
   EXPECT_ERROR(ValueError, "SGD: lr", optim::SGD({w}, {.lr = nan}));
   EXPECT_ERROR(ValueError, "Adam: beta2", optim::Adam({w}, {.beta2 = 1}));
-  EXPECT_ERROR(ValueError, "'0.exp_avg' is missing",
+  EXPECT_ERROR(ValueError, "'0.exp_avg', '0.exp_avg_sq' are missing",
                optim::Adam({w}).load_state_dict(optim::SGD({w}, {.lr = 1}).state_dict()));
 }
 

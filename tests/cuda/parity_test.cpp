@@ -169,10 +169,45 @@ TYPED_TEST(Parity, ConvolutionInChunks) {
   }
 }
 
+TYPED_TEST(Parity, GroupedVolumesInChunks) {
+  // A chunk is some rows of a slice, some slices, and some images. Some rows read only padding.
+  for (const Shape& shape : {Shape{1, 18, 2, 30, 40}, {2, 18, 13, 8, 9}, {9, 18, 3, 4, 5}}) {
+    const std::vector<Tensor> inputs{this->normal(shape), this->normal({18, 9, 2, 3, 3}),
+                                     this->normal({18})};
+    const Triple stride(1, 2, 1), padding(2, 1, 0);
+    this->expect_parity(
+        [&](Tensors x) {
+          return conv3d(x[0], x[1], x[2], {stride, padding, 1, /*groups=*/2});
+        },
+        inputs);
+    this->expect_parity(
+        [&](Tensors x) {
+          return conv_transpose3d(x[0], x[1], x[2], {.stride = stride, .groups = 2});
+        },
+        inputs);
+  }
+}
+
+TYPED_TEST(Parity, PointwiseAndDepthwiseConvolution) {
+  // There are more images than groups, and fewer. With one pixel, im2col copies less.
+  for (const Shape& shape : {Shape{5, 27, 6, 7}, {2, 27, 6, 7}, {4, 27, 1, 1}}) {
+    const std::vector<Tensor> inputs{this->normal(shape), this->normal({27, 9, 1, 1}),
+                                     this->normal({27})};
+    this->expect_parity([](Tensors x) { return conv2d(x[0], x[1], x[2], {.groups = 3}); }, inputs);
+    this->expect_parity([](Tensors x) { return conv_transpose2d(x[0], x[1], x[2], {.groups = 3}); },
+                        inputs);
+  }
+  this->expect_parity(
+      [](Tensors x) { return conv2d(x[0], x[1], x[2], {.padding = "same", .groups = 3}); },
+      {this->normal({2, 3, 60, 70}), this->normal({6, 1, 3, 4}), this->normal({6})});
+}
+
 TYPED_TEST(Parity, Windows) {
   const Tensor x = this->normal({2, 19, 33, 35});
   this->expect_parity([](const Tensor& a) { return max_pool2d(a, 3, {Pair(2), 1}); }, {x});
   this->expect_parity([](const Tensor& a) { return avg_pool2d(a, 3, {Pair(2), 1}); }, {x});
+  this->expect_parity([](const Tensor& a) { return max_pool3d(a, 3, {Triple(2), 1}); }, {x});
+  this->expect_parity([](const Tensor& a) { return avg_pool3d(a, 3, {Triple(2), 1}); }, {x});
   this->expect_parity([](const Tensor& a) { return lrn(a, {2, 2, 0.1, 0.6}); }, {x});
   this->expect_parity([](const Tensor& a) { return local_response_norm(a, 4, {0.5}); }, {x});
 }

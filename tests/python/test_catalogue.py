@@ -13,19 +13,20 @@ NOT_OPS = {
     *("devices", "device_name", "synchronize", "get_num_threads", "set_num_threads"),
     *("live_bytes", "empty_cache"),
     *("gradients", "grad", "value_and_grad", "vjp", "jvp", "jacobian", "no_grad", "custom_op"),
-    *("is_recording", "gradcheck", "tape", "named", "detect_nan"),
+    *("is_recording", "gradcheck", "tape", "named", "detect_nan", "recompute"),
 }
-# Python spells these as x[...].
-SUBSCRIPTS = {"slice", "take_where"}
+# Python spells these as x[...] and x.mT.
+NAMELESS = {"slice", "take_where", "matrix_transpose"}
 
 
 def public_ops():
-    return {name for name in pb.__all__ if inspect.isroutine(getattr(pb, name))} - NOT_OPS
+    functions = {name for name in pb.__all__ if inspect.isroutine(getattr(pb, name))}
+    return (functions - NOT_OPS) | set(pb.linalg.__all__)
 
 
 def test_catalogue_lists_exactly_the_public_ops():
     sources = "".join(path.read_text() for path in (ROOT / "tests/catalogue").glob("*.cpp"))
-    assert sorted(re.findall(r'\bOp\{"(\w+)"', sources)) == sorted(public_ops() | SUBSCRIPTS)
+    assert sorted(re.findall(r'\bOp\{"(\w+)"', sources)) == sorted(public_ops() | NAMELESS)
 
 
 def test_reference_page_names_every_op():

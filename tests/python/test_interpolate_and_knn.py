@@ -87,7 +87,9 @@ def test_knn_queries_inside_and_outside_the_cloud(offset, dtypes, device):
     wanted = np.argsort(squares, 1, kind="stable")[:, :7]
     assert np.array_equal(ids.numpy(), wanted)
     assert distances.numpy().dtype == dtypes[1]
-    np.testing.assert_allclose(distances.numpy(), np.take_along_axis(squares, wanted, 1) ** 0.5, 1e-6)
+    np.testing.assert_allclose(
+        distances.numpy(), np.take_along_axis(squares, wanted, 1) ** 0.5, 1e-6
+    )
 
 
 @pytest.mark.parametrize("scale", [1e-160, 1, 1e140])

@@ -90,10 +90,19 @@ class Parameter {
   Parameter() = default;
   /// A new leaf, cut off from whatever made the float tensor `value`.
   explicit Parameter(const Tensor& value);
+  /// A slot for state that is never trained, such as a running mean. It may have any dtype.
+  static Parameter buffer(const Tensor& value);
 
   explicit operator bool() const { return slot_ != nullptr; }
+  /// Tracked if `requires_grad`, and otherwise a constant.
   Tensor value() const;
   operator Tensor() const { return slot_ ? value() : none; }
+
+  bool is_buffer() const;
+  /// False for a buffer, and for a frozen parameter. Optimisers skip both.
+  bool requires_grad() const;
+  /// False freezes the parameter, and true thaws it. A buffer cannot be thawed.
+  void set_requires_grad(bool on) const;
 
   /// What `backward` has added up, or `none`.
   Tensor grad() const;
@@ -104,11 +113,15 @@ class Parameter {
   /// Moves the value and the gradient.
   void move_to(Device device) const;
 
+  /// The same for all copies, and different for each slot.
+  const void* id() const { return slot_.get(); }
   friend bool operator==(const Parameter& a, const Parameter& b) { return a.slot_ == b.slot_; }
 
  private:
   struct Slot;
   Slot& slot() const;
+  /// The value under its leaf, even if the parameter is frozen.
+  Tensor leaf() const;
 
   std::shared_ptr<Slot> slot_;
 };

@@ -32,7 +32,7 @@ struct PlanarTranspose {
   static constexpr bool to_planar = Direction == Towards::planar;
   /// A band is revisited for each group of planes, so it is shorter where its pixels are wide.
   static constexpr int64_t max_narrow_pixel = 128, long_band = 512, short_band = 128;
-  static constexpr int64_t prefetch_distance = 4 * cache_line_bytes / sizeof(T);
+  static constexpr int64_t prefetch_distance = 8 * cache_line_bytes / sizeof(T);
 
   void run(int64_t planes, int64_t length) const {
     const int64_t band = pixel_stride() <= max_narrow_pixel ? long_band : short_band;
@@ -43,7 +43,7 @@ struct PlanarTranspose {
         const int64_t full_end = remaining < lanes<T> ? first : end - (end - first) % lanes<T>;
         const int64_t next_plane = plane + lanes<T>;
         const int64_t next_offset = next_plane < planes ? next_plane * plane_stride() + first : end;
-        full_squares(plane, {first, full_end}, next_offset);
+        full_squares(plane, {first, full_end}, next_offset, /*is_last_band=*/end == length);
         for (int64_t i = full_end; i < end; i += lanes<T>)
           partial_square(plane, i, remaining, end - i);
       }
@@ -61,10 +61,13 @@ struct PlanarTranspose {
 
   /// The hardware prefetcher is slow to pick up these streams. So this prefetches along the planes,
   /// then from `next_offset`, where the next call starts, and a part of the next interleaved band.
-  [[gnu::noinline]] void full_squares(int64_t plane, Range band, int64_t next_offset) const {
+  /// What lies past the last band would only crowd the cache.
+  [[gnu::noinline]] void full_squares(int64_t plane, Range band, int64_t next_offset,
+                                      bool is_last_band) const {
     const PlanarTranspose self = *this;  // A local copy need not be reloaded after each store.
     const int64_t ahead = std::min(band.size(), prefetch_distance);
-    const bool prefetches_band = pixel_stride() <= max_narrow_pixel && 2 * band.size() > long_band;
+    const bool prefetches_band =
+        !is_last_band && pixel_stride() <= max_narrow_pixel && 2 * band.size() > long_band;
     const T* next_band = (to_planar ? from : to) + band.end * pixel_stride() + plane * band.size();
     for (int64_t i = band.begin; i < band.end; i += lanes<T>) {
       if (self.plane_stride() > long_band && i * sizeof(T) % cache_line_bytes == 0) {

@@ -48,9 +48,11 @@ PULLBACK_INLINE Floats with_sign_and_special_values(Floats power, Floats x, Floa
   return has_no_value ? broadcast(NAN) : bits_as<Floats>(bits_as<Vec<int32_t>>(power) | sign);
 }
 
-/// out[i] = x[i]^y[i]. A vector's whole chain of steps is too long for the processor to overlap
-/// with the next one's, so each of three stages runs over a block of vectors.
-inline void pow_row(FloatRow x, FloatRow y, float* out, int64_t size) {
+/// Calls `emit(i, power, count)` with each vector of x[i]^y[i]. A vector's whole chain of steps is
+/// too long for the processor to overlap with the next one's, so each stage runs over a block of
+/// them.
+template <class Emit>
+void pow_row(FloatRow x, FloatRow y, int64_t size, Emit emit) {
   constexpr int64_t block = 16, width = lanes<float>;
   for (int64_t first = 0; first < size; first += block * width) {
     const int64_t end = std::min(size, first + block * width);
@@ -73,23 +75,24 @@ inline void pow_row(FloatRow x, FloatRow y, float* out, int64_t size) {
     for (int64_t i = first, v = 0; i < end; i += width, ++v) {
       const int64_t left = size - i;
       const Floats power = as_floats(exp2_for_float32(low[v]), exp2_for_float32(high[v]));
-      store(out + i, with_sign_and_special_values(power, x.load(i, left), y.load(i, left)), left);
+      emit(i, with_sign_and_special_values(power, x.load(i, left), y.load(i, left)), left);
     }
   }
 }
 
 /// The same with one exponent for the whole row. The commonest exponents have quicker formulas.
-inline void pow_row(FloatRow x, float y, float* out, int64_t size) {
+template <class Emit>
+void pow_row(FloatRow x, float y, int64_t size, Emit emit) {
   const auto apply = [=](auto formula) {
-    each_vector<float>(
-        size, [=](int64_t i, auto count) { store(out + i, formula(x.load(i, count)), count); });
+    each_vector<float>(size,
+                       [=](int64_t i, auto count) { emit(i, formula(x.load(i, count)), count); });
   };
   if (y == 2) return apply([](Floats a) { return a * a; });
   if (y == 1) return apply([](Floats a) { return a; });
   if (y == -1) return apply([](Floats a) { return 1 / a; });
   if (y == 0.5F)
     return apply([](Floats a) { return magnitude(a == -INFINITY ? a : vector_sqrt(a)); });
-  pow_row(x, FloatRow{&y, 0}, out, size);
+  pow_row(x, FloatRow{&y, 0}, size, emit);
 }
 
 }  // namespace pullback::cpu

@@ -1,9 +1,9 @@
-// Flex convolution and its gradients, a block of points at a time. A block's moments are gathered
-// and multiplied while they are in the cache, and so are their cotangent's multiplied and
-// scattered:
+// Flex convolution and its gradients, a block of points at a time, so that the block's moments and
+// their cotangent never leave the cache:
 //
-//   output      = weights moments'         cotangent = output' weights
-//   weights    += output moments           features, position += the scatter of the cotangent
+//   moments   = gather(features, position)      output  = weights moments'
+//   cotangent = output' weights                 weights += output moments
+//   features, position += scatter(cotangent)
 //
 // A thread takes whole clouds. Where there are too few of those, all threads work on a round of
 // several blocks of one cloud, a step at a time.
@@ -16,7 +16,7 @@ namespace pullback::cpu {
 namespace {
 
 template <class T>
-constexpr int64_t panel_width = gemm_tile_vectors* lanes<T>;
+constexpr int64_t panel_width = int64_t{gemm_tile_vectors} * lanes<T>;
 
 /// The distance between rows of `width` elements at which a column spreads over all of the cache's
 /// sets: an odd number of lines, unless the rows are short.
@@ -85,11 +85,10 @@ struct Plan {
     groups = ceil_div(k.neighbors.batch, group_size);
     partials_per_group = ceil_div(blocks, max_blocks_per_partial);
 
-    const T* weights = as<T>(k.given.weights);
-    if (k.results.output) to_output.emplace(MatrixView{weights, 1, depth}, depth, k.outputs);
-    if (k.results.features || k.results.position) {
-      to_cotangent.emplace(MatrixView{weights, depth}, k.outputs, depth);
-    }
+    const MatrixView<const T> weights{as<T>(k.given.weights), depth},
+        transposed{weights.data, 1, depth};
+    if (k.results.output) to_output.emplace(transposed, depth, k.outputs);
+    if (k.results.features || k.results.position) to_cotangent.emplace(weights, k.outputs, depth);
   }
 
   int64_t depth;          // moments per point
@@ -209,7 +208,7 @@ class Worker {
 
   /// Threads take tiles of the weights' gradient, and add the round's blocks to them in order.
   void add_to_weights(Range round, T* partials, int64_t blocks_done) const {
-    constexpr int64_t height = 16 * gemm_tile_rows, width = panel_width<T>;
+    constexpr int64_t height = int64_t{16} * gemm_tile_rows, width = panel_width<T>;
     constexpr int64_t max_blocks = Plan<T>::max_blocks_per_partial;
     const int64_t depth = plan_.depth, outputs = k_.outputs, columns = ceil_div(depth, width);
     const double ns_per_tile =

@@ -51,12 +51,13 @@ class AlongChannels {
         for (int j = 0; j < lanes<T>; ++j) {
           const int64_t i = std::min(block + j, count - 1);
           Vec<T> sums[Taps] = {};
-          const T* upcoming = image + group.prefetch_offset(i);
+          const T* pixels[Taps];
+          for (int t = 0; t < Taps; ++t) pixels[t] = image + group.offset(t, i);
+          const T *row = values[i], *upcoming = image + group.prefetch_offset(i);
           each_vector<T>(channels, [&](int64_t c, auto width) {
             __builtin_prefetch(upcoming + c);
-            const Vec<T> value = load(values[i] + c, width);
-            for (int t = 0; t < Taps; ++t)
-              sums[t] += value * load(image + group.offset(t, i) + c, width);
+            const Vec<T> value = load(row + c, width);
+            for (int t = 0; t < Taps; ++t) sums[t] += value * load(pixels[t] + c, width);
           });
           for (int t = 0; t < Taps; ++t) products[t][j] = sums[t];
         }
@@ -87,8 +88,9 @@ class AlongChannels {
           any_tap_adds |= adds;
         }
         if (!any_tap_adds) return;
+        const T* row = values[i];
         each_vector<T>(channels, [&](int64_t c, auto width) {
-          const Vec<T> value = load(values[i] + c, width);
+          const Vec<T> value = load(row + c, width);
           // All loads come first, since a load waits for a masked store nearby.
           Vec<T> sums[Taps];
           for (int t = 0; t < Taps; ++t) sums[t] = load(pixels[t] + c, width) + weights[t] * value;

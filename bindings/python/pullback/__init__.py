@@ -2,8 +2,10 @@
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
+from . import _habits
 from . import _numpy as _numpy  # Importing it adds NumPy's dispatch hooks to Tensor.
 from . import distributed as distributed
+from . import linalg as linalg
 from . import nn as nn
 from . import optim as optim
 from . import testing as testing
@@ -16,6 +18,7 @@ from ._core import __version__ as __version__
 from ._derivatives import custom_op as custom_op
 from ._derivatives import grad as grad
 from ._derivatives import no_grad as no_grad
+from ._derivatives import recompute as recompute
 from ._derivatives import value_and_grad as value_and_grad
 from ._dtypes import DType as DType
 from ._dtypes import bfloat16 as bfloat16
@@ -33,3 +36,6 @@ from ._viewer import tape as tape
 # Type checkers take the public names from the imports above.
 if not _TYPE_CHECKING:
     __all__ = [name for name in dir() if not name.startswith("_")]
+    __getattr__ = _habits.module_getattr(__name__)
+    linalg.__getattr__ = _habits.module_getattr(linalg.__name__)
+    nn.__getattr__ = _habits.module_getattr(nn.__name__)

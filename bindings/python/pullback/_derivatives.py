@@ -1,10 +1,10 @@
-"""`grad`, `value_and_grad`, `custom_op` and `no_grad`."""
+"""`grad`, `value_and_grad`, `custom_op`, `recompute` and `no_grad`."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from . import _core
 from ._core import Tensor
@@ -12,6 +12,8 @@ from ._thread_context import ThreadContext
 
 if TYPE_CHECKING:
     from ._core import TensorLike
+
+Result = TypeVar("Result")
 
 
 def _check_callable(call: str, name: str, f: object) -> None:
@@ -97,6 +99,35 @@ def custom_op(
     _check_callable("custom_op", "forward", forward)
     _check_callable("custom_op", "pullback", pullback)
     return _CustomOp(name, forward, pullback)
+
+
+def recompute(f: Callable[..., Result], *xs: Any) -> Result:
+    """`f(*xs)`, saving only `xs` for the backward pass, which runs `f` again.
+
+    `f` returns a tensor, or a tuple or list of tensors and Nones. Parameters and other tracked
+    tensors that it captures get their gradients. The second run sees the parameters, buffers and
+    `Random` numbers that the first saw, and changes none of them. If it gives another result all
+    the same, the backward pass raises a `RuntimeError`.
+    """
+    _check_callable("recompute", "f", f)
+    container: Any = None  # the type of the tuple or list that `f` returns
+
+    def results() -> list[Tensor | None]:
+        nonlocal container
+        y = f(*xs)
+        container = type(y) if isinstance(y, tuple | list) else None
+        ys = list(y) if isinstance(y, tuple | list) else [y]
+        for item in ys:
+            if not isinstance(item, Tensor | None):
+                raise TypeError(
+                    "recompute: f must give a tensor, or a flat tuple or list of them, but gave "
+                    f"something of type {type(item).__name__}."
+                )
+        return ys
+
+    ys = _core._recompute(results, [x for x in xs if isinstance(x, Tensor)])
+    # A named tuple is made from an iterable by its `_make`.
+    return cast(Result, getattr(container, "_make", container)(ys) if container else ys[0])
 
 
 class PullbackHolder:

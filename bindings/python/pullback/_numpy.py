@@ -1,7 +1,7 @@
 """Handles NumPy's functions when they are called on a tensor, so that no gradient is lost unseen.
 
-Operators and simple reductions run as our own ops. On a tracked tensor, other ufuncs raise an
-error, and other functions give a warning.
+Operators and simple reductions run as our own ops, and so do a few more functions if a tensor is
+tracked. Other ufuncs then raise an error, and other functions give a warning.
 """
 
 from __future__ import annotations
@@ -16,13 +16,14 @@ from typing import Any
 
 import numpy as np
 
-from . import _core
+from . import _core, linalg
 
 # The ufuncs that NumPy's operators call, as in `ndarray * tensor`.
 _OPERATORS = {"power": _core.pow} | {
     name: getattr(_core, name)
     for name in (
         *("add", "subtract", "multiply", "divide", "matmul", "bitwise_and", "bitwise_or"),
+        *("floor_divide", "remainder"),
         *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
     )
 }
@@ -37,6 +38,17 @@ _REDUCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     np.amax: _core.max,
     np.min: _core.min,
     np.amin: _core.min,
+}
+# These are replaced only where NumPy would lose a gradient, and give NumPy's arrays otherwise.
+_IF_TRACKED: dict[Any, Callable[..., Any]] = {
+    np.arctan2: _core.atan2,
+    np.arccos: _core.acos,
+    np.split: lambda ary, indices_or_sections, axis=0: _core.split(ary, indices_or_sections, axis),
+    np.linalg.solve: linalg.solve,
+    np.linalg.inv: linalg.inv,
+    # NumPy 1 lacks these two, and the key None matches no function.
+    getattr(np.linalg, "cross", None): linalg.cross,
+    getattr(np, "unstack", None): _core.unstack,
 }
 # These give floats, but take only a shape and a dtype from their first argument.
 _READS_NO_VALUES: set[object] = {np.empty_like, np.zeros_like, np.ones_like}
@@ -69,6 +81,17 @@ def _warn(function: str, stacklevel: int) -> None:
     )
 
 
+def _as_numpy(x: Any) -> Any:
+    return x.numpy() if isinstance(x, _core.Tensor) else x
+
+
+def _pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> Any:
+    """`np.pad` as our op, or None for a mode or an option that only NumPy has."""
+    value = options.pop("constant_values", 0)
+    is_ours = mode in ("constant", "reflect", "edge") and np.isscalar(value) and not options
+    return _core.pad(array, pad_width, value, mode) if is_ours else None
+
+
 def array_function(
     _: Any, function: Any, types: Iterable[type], args: tuple[Any, ...], options: dict[str, Any]
 ) -> Any:
@@ -76,6 +99,13 @@ def array_function(
     if not all(issubclass(kind, _core.Tensor | np.ndarray) for kind in types):
         return NotImplemented
     arguments = _flatten([*args, *options.values()])
+    is_tracked = any(map(would_lose_gradient, arguments))
+    if is_tracked and function in _IF_TRACKED:
+        return _IF_TRACKED[function](*args, **options)
+    if is_tracked and function is np.pad and (padded := _pad(*args, **options)) is not None:
+        return padded
+    if function in (np.any, np.all):  # NumPy would pass the tensor's method options that it lacks.
+        return function(*map(_as_numpy, args), **{k: _as_numpy(v) for k, v in options.items()})
     if function in _REDUCTIONS and args and isinstance(args[0], _core.Tensor):
         renamed = {"correction" if k == "ddof" else k: v for k, v in options.items()}
         renamed = {name: value for name, value in renamed.items() if value is not None}
@@ -84,7 +114,6 @@ def array_function(
         args = (args[0].numpy(), *args[1:])  # Otherwise NumPy would call the tensor's method.
     # ndarray's own hook runs NumPy's implementation without dispatching back to this one.
     result = np.empty(0).__array_function__(function, [np.ndarray], args, options)
-    is_tracked = any(map(would_lose_gradient, arguments))
     if is_tracked and function not in _READS_NO_VALUES and _holds_floats(result):
         _warn(f"{function.__module__}.{function.__name__}", stacklevel=2)
     return result
@@ -139,21 +168,20 @@ def array_ufunc(_: Any, ufunc: np.ufunc, method: str, *inputs: Any, **options: A
     """`Tensor.__array_ufunc__`, which NumPy calls for ufuncs such as `np.add` and `np.exp`."""
     if method == "__call__" and not options and ufunc.__name__ in _OPERATORS:
         return _OPERATORS[ufunc.__name__](*inputs)
+    is_tracked = any(map(would_lose_gradient, inputs))
+    if is_tracked and method == "__call__" and not options and ufunc in _IF_TRACKED:
+        return _IF_TRACKED[ufunc](*inputs)
     # A ufunc from doubles to bools, such as isnan, has no gradient to lose.
     gives_bools = "d->?" in ufunc.types or "dd->?" in ufunc.types
-    if not gives_bools and any(map(would_lose_gradient, inputs)):
+    if is_tracked and not gives_bools:
         raise TypeError(
             f"numpy.{ufunc.__name__} would drop a tensor's gradient. Use pullback's op, with the "
             "result in a new variable, or pass x.numpy() if no gradient is wanted."
         )
     if any(isinstance(x, _core.Tensor) for x in options.get("out", ())):
         raise TypeError(f"numpy.{ufunc.__name__} cannot write to a tensor. Use its result.")
-
-    def as_numpy(x: Any) -> Any:
-        return x.numpy() if isinstance(x, _core.Tensor) else x
-
     return getattr(ufunc, method)(
-        *map(as_numpy, inputs), **{k: as_numpy(v) for k, v in options.items()}
+        *map(_as_numpy, inputs), **{k: _as_numpy(v) for k, v in options.items()}
     )
 
 

@@ -32,14 +32,18 @@ def size() -> int:
 
 
 def broadcast_parameters(params: Iterable[Tensor]) -> None:
-    """Sets the parameters `params` on every rank to the values that rank 0 has, bit for bit."""
+    """Sets the parameters `params` on every rank to the values that rank 0 has, bit for bit.
+
+    The list may hold buffers too: `module.parameters() + module.buffers()` is a module's state.
+    """
     _core._broadcast_parameters(params, _world())
 
 
 def average_gradients(params: Iterable[Tensor]) -> None:
     """Replaces the `grad` of each parameter in `params` by its mean over the ranks.
 
-    A `grad` of None counts as zeros, and stays None only if it is None on every rank.
+    A `grad` of None counts as zeros, and stays None only if it is None on every rank. Buffers and
+    frozen parameters are left as they are, and all ranks must freeze the same ones.
     """
     _core._average_gradients(params, _world())
 

@@ -6,81 +6,39 @@ of seed 0 that all layers share.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from . import _core
 from ._core import Random, Tensor
+from ._layer_options import count, sizes
+from ._module import Module, Sequential
+from ._norm_layers import BatchNorm2d, BatchNorm3d, GroupNorm, InstanceNorm2d, LayerNorm
 
 if TYPE_CHECKING:
     from ._core import ShapeLike, TensorLike
 
-__all__ = ["Conv2d", "CorrelationCost", "FlexConvolution", "Linear", "Module"]
-
-_M = TypeVar("_M", bound="Module")
+__all__ = [
+    "BatchNorm2d",
+    "BatchNorm3d",
+    "Conv2d",
+    "Conv3d",
+    "ConvTranspose2d",
+    "CorrelationCost",
+    "FlexConvolution",
+    "GroupNorm",
+    "InstanceNorm2d",
+    "LayerNorm",
+    "LeakyReLU",
+    "Linear",
+    "Module",
+    "ReLU",
+    "Sequential",
+]
 
 # Layers that are given no generator share this one, so their weights differ but runs repeat.
 _shared_random = Random(0)
-
-
-def _find_parameters(
-    value: object, path: str, ancestor_ids: tuple[int, ...]
-) -> Iterator[tuple[str, Tensor]]:
-    """Yields (path, parameter) for all that `value` holds. `ancestor_ids` guards against cycles."""
-    if isinstance(value, Tensor):
-        if value.is_parameter:
-            yield path, value
-    elif isinstance(value, Module | Mapping | list | tuple) and id(value) not in ancestor_ids:
-        members = vars(value) if isinstance(value, Module) else value
-        for key, member in members.items() if isinstance(members, Mapping) else enumerate(members):
-            yield from _find_parameters(
-                member, f"{path}.{key}" if path else str(key), (*ancestor_ids, id(value))
-            )
-
-
-class Module:
-    """The base class for layers and models. A subclass defines `forward` or `__call__`.
-
-    Its parameters are found among its attributes, and inside any modules, lists, tuples and dicts
-    that those hold. They need not be registered.
-    """
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.forward(*args, **kwargs)
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Computes the module's result. Calling the module calls this."""
-        raise NotImplementedError(f"{type(self).__name__} must define forward or __call__.")
-
-    def named_parameters(self) -> list[tuple[str, Tensor]]:
-        """A list of `(path, parameter)` in the order of assignment, with paths like 'fc.0.bias'."""
-        return list(_find_parameters(self, "", ()))
-
-    def parameters(self) -> list[Tensor]:
-        """A list of the parameters, for an optimiser. One that is shared is listed once."""
-        return list({id(p): p for _, p in self.named_parameters()}.values())
-
-    def state_dict(self) -> dict[str, Tensor]:
-        """A dict from paths to the parameters' present values. Training does not change it."""
-        state: dict[str, Tensor] = {}
-        for name, parameter in self.named_parameters():
-            if name in state:
-                raise ValueError(f"state_dict: two parameters are named '{name}'. Rename one.")
-            state[name] = parameter.detach()
-        return state
-
-    def load_state_dict(self, d: Mapping[str, TensorLike]) -> None:
-        """Sets the parameters from `d`, which must have the names and shapes of `state_dict()`.
-
-        If any entry does not fit, it raises an error and changes nothing.
-        """
-        named = self.named_parameters()
-        _core._load_state_dict([name for name, _ in named], [p for _, p in named], d)
-
-    def to(self: _M, device: str) -> _M:
-        """Moves the parameters and their gradients to `device`, and returns the module."""
-        _core._to(self.parameters(), device)
-        return self
 
 
 class Linear(Module):
@@ -95,22 +53,68 @@ class Linear(Module):
     def __init__(
         self, n_in: int, n_out: int, bias: bool = True, *, random: Random | None = None
     ) -> None:
-        self.weight, self.bias = _core._Linear(n_in, n_out, _or_shared(random), bias)
+        n_in, n_out = count(self, "n_in", n_in), count(self, "n_out", n_out)
+        self.weight = _uniform(self, (n_out, n_in), math.sqrt(n_in), random)
+        self.bias = _uniform(self, (n_out,), math.sqrt(n_in), random) if bias else None
 
     def forward(self, input: TensorLike) -> Tensor:
         """Maps `[..., n_in]` to `[..., n_out]`."""
         return _core.linear(input, self.weight, self.bias)
 
 
-class Conv2d(Module):
-    """`conv2d` as a layer from `c_in` channels to `c_out`.
-
-    `weight` `[c_out, c_in, kh, kw]` and `bias` `[c_out]` start uniform within
-    `1 / sqrt(c_in * kh * kw)` of 0. `kernel_size` is `(kh, kw)`, or one integer for both.
-    """
+class _Conv(Module):
+    """What the convolution layers share: their options, and the drawing of their parameters."""
 
     weight: Tensor
     bias: Tensor | None
+    groups = 1  # for a layer that was pickled without it
+
+    def _set_options(
+        self,
+        axes: int,
+        stride: ShapeLike,
+        padding: ShapeLike | str,
+        dilation: ShapeLike,
+        groups: int,
+    ) -> None:
+        call, strides = type(self).__name__, sizes(self, "stride", stride, axes)
+        sizes(self, "dilation", dilation, axes)
+        if not isinstance(padding, str):
+            sizes(self, "padding", padding, axes, low=0)
+        elif padding not in ("same", "valid"):
+            raise ValueError(
+                f"{call}: padding must be 'same', 'valid' or numbers, but is '{padding}'."
+            )
+        elif padding == "same" and max(strides) > 1:
+            raise ValueError(f"{call}: padding 'same' needs a stride of 1. Give it as numbers.")
+        self.stride, self.dilation, self.groups = stride, dilation, count(self, "groups", groups)
+        self.padding: Any = padding
+
+    def _draw(
+        self,
+        channels: tuple[int, int],
+        kernel: tuple[int, ...],
+        biases: int | None,
+        random: Random | None,
+    ) -> None:
+        """`channels` are the lengths of the weight's first two axes if there is one group."""
+        if any(length % self.groups != 0 for length in channels):
+            raise ValueError(
+                f"{type(self).__name__}: groups must divide both {channels[0]} and {channels[1]} "
+                f"channels, but is {self.groups}."
+            )
+        shape = (channels[0], channels[1] // self.groups, *kernel)
+        divisor = math.sqrt(math.prod(shape[1:]))
+        self.weight = _uniform(self, shape, divisor, random)
+        self.bias = None if biases is None else _uniform(self, (biases,), divisor, random)
+
+
+class Conv2d(_Conv):
+    """`conv2d` as a layer from `c_in` channels to `c_out`.
+
+    `weight` `[c_out, c_in / groups, kh, kw]` and `bias` `[c_out]` start uniform within
+    `1 / sqrt(c_in / groups * kh * kw)` of 0. `kernel_size` is `(kh, kw)`, or one integer for both.
+    """
 
     def __init__(
         self,
@@ -118,20 +122,116 @@ class Conv2d(Module):
         c_out: int,
         kernel_size: ShapeLike,
         stride: ShapeLike = 1,
-        padding: ShapeLike = 0,
+        padding: ShapeLike | str = 0,
         dilation: ShapeLike = 1,
-        *,
+        groups: int = 1,
         bias: bool = True,
+        *,
         random: Random | None = None,
     ) -> None:
-        self.weight, self.bias = _core._Conv2d(
-            c_in, c_out, kernel_size, stride, padding, dilation, _or_shared(random), bias
-        )
-        self.stride, self.padding, self.dilation = stride, padding, dilation
+        c_in, c_out = count(self, "c_in", c_in), count(self, "c_out", c_out)
+        kernel = sizes(self, "kernel_size", kernel_size, 2)
+        self._set_options(2, stride, padding, dilation, groups)
+        self._draw((c_out, c_in), kernel, c_out if bias else None, random)
 
     def forward(self, input: TensorLike) -> Tensor:
         """Maps `[N, c_in, H, W]` to `[N, c_out, H', W']`."""
-        return _core.conv2d(input, self.weight, self.bias, self.stride, self.padding, self.dilation)
+        return _core.conv2d(
+            input, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups
+        )
+
+
+class Conv3d(_Conv):
+    """`conv3d` as a layer. It is `Conv2d` with a third axis."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: ShapeLike,
+        stride: ShapeLike = 1,
+        padding: ShapeLike | str = 0,
+        dilation: ShapeLike = 1,
+        groups: int = 1,
+        bias: bool = True,
+        *,
+        random: Random | None = None,
+    ) -> None:
+        c_in = count(self, "in_channels", in_channels)
+        c_out = count(self, "out_channels", out_channels)
+        kernel = sizes(self, "kernel_size", kernel_size, 3)
+        self._set_options(3, stride, padding, dilation, groups)
+        self._draw((c_out, c_in), kernel, c_out if bias else None, random)
+
+    def forward(self, input: TensorLike) -> Tensor:
+        """Maps `[N, in_channels, D, H, W]` to `[N, out_channels, D', H', W']`."""
+        return _core.conv3d(
+            input, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups
+        )
+
+
+class ConvTranspose2d(_Conv):
+    """`conv_transpose2d` as a layer.
+
+    `weight` `[in_channels, out_channels / groups, kh, kw]` and `bias` `[out_channels]` start
+    uniform within `1 / sqrt(out_channels / groups * kh * kw)` of 0.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: ShapeLike,
+        stride: ShapeLike = 1,
+        padding: ShapeLike = 0,
+        output_padding: ShapeLike = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: ShapeLike = 1,
+        *,
+        random: Random | None = None,
+    ) -> None:
+        c_in = count(self, "in_channels", in_channels)
+        c_out = count(self, "out_channels", out_channels)
+        kernel = sizes(self, "kernel_size", kernel_size, 2)
+        self._set_options(2, stride, sizes(self, "padding", padding, 2, low=0), dilation, groups)
+        self.output_padding = sizes(self, "output_padding", output_padding, 2, low=0)
+        self._draw((c_in, c_out), kernel, c_out if bias else None, random)
+
+    def forward(self, input: TensorLike) -> Tensor:
+        """Maps `[N, in_channels, H, W]` to `[N, out_channels, H', W']`."""
+        return _core.conv_transpose2d(
+            input,
+            self.weight,
+            self.bias,
+            self.stride,
+            self.padding,
+            output_padding=self.output_padding,
+            groups=self.groups,
+            dilation=self.dilation,
+        )
+
+
+class ReLU(Module):
+    """`relu` as a layer. `inplace` has no effect, since tensors never change."""
+
+    def __init__(self, inplace: bool = False) -> None:
+        self.inplace = inplace
+
+    def forward(self, input: TensorLike) -> Tensor:
+        """The larger of each element and 0."""
+        return _core.relu(input)
+
+
+class LeakyReLU(Module):
+    """`leaky_relu` as a layer. `inplace` has no effect, since tensors never change."""
+
+    def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
+        self.negative_slope, self.inplace = negative_slope, inplace
+
+    def forward(self, input: TensorLike) -> Tensor:
+        """Multiplies the elements below 0 by `negative_slope`."""
+        return _core.leaky_relu(input, self.negative_slope)
 
 
 class FlexConvolution(Module):
@@ -147,7 +247,10 @@ class FlexConvolution(Module):
     def __init__(
         self, d_in: int, d_out: int, k: int, *, dims: int = 3, random: Random | None = None
     ) -> None:
-        self.theta, self.bias = _core._FlexConvolution(d_in, d_out, k, dims, _or_shared(random))
+        d_in, d_out = count(self, "d_in", d_in), count(self, "d_out", d_out)
+        divisor = count(self, "k", k) * math.sqrt(d_in)
+        self.theta = _uniform(self, (count(self, "dims", dims), d_in, d_out), divisor, random)
+        self.bias = _uniform(self, (d_in, d_out), divisor, random)
 
     def forward(
         self, features: TensorLike, position: TensorLike, neighborhood: TensorLike
@@ -192,8 +295,12 @@ class CorrelationCost(Module):
         return [tuple(None if length == -1 else length for length in output)]
 
 
-def _or_shared(random: Random | None) -> Random:
-    return _shared_random if random is None else random
+def _uniform(layer: Module, shape: ShapeLike, divisor: float, random: Random | None) -> Tensor:
+    """A parameter that is uniform within 1 / divisor of 0, with the bits that C++ would draw."""
+    random = _shared_random if random is None else random
+    if not isinstance(random, Random):
+        raise TypeError(f"{type(layer).__name__}: random must be a Random, but is {random!r}.")
+    return _core._parameter(random.uniform(shape, -1 / divisor, 1 / divisor))
 
 
 def _check_pair(call: str, given: object, what: str) -> None:

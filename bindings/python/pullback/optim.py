@@ -11,11 +11,11 @@ from ._core import Tensor
 if TYPE_CHECKING:
     from ._core import TensorLike
 
-__all__ = ["SGD", "Adam", "Optimizer"]
+__all__ = ["SGD", "Adam", "AdamW", "Optimizer", "clip_grad_norm"]
 
 
 class Optimizer:
-    """The base class of `SGD` and `Adam`, which is not for direct use.
+    """The base class of `SGD`, `Adam` and `AdamW`, which is not for direct use.
 
     `params` lists the parameters to update, as from `module.parameters()`. The attribute `lr` is
     the learning rate, and may be changed between steps.
@@ -35,7 +35,7 @@ class Optimizer:
         self._compiled = make(*self._recipe[1:])
 
     def step(self) -> None:
-        """Updates each parameter whose `grad` is not None."""
+        """Updates each parameter whose `grad` is not None, unless it is frozen."""
         self._compiled.step(self.lr)
 
     def zero_grad(self) -> None:
@@ -95,3 +95,28 @@ class Adam(Optimizer):
         weight_decay: float = 0,
     ) -> None:
         super().__init__(_core._Adam, params, lr, betas, eps, weight_decay)
+
+
+class AdamW(Optimizer):
+    """`Adam` with decoupled weight decay: before its update, each step multiplies the parameter by
+    `1 - lr * weight_decay`.
+    """
+
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
+    ) -> None:
+        super().__init__(_core._AdamW, params, lr, betas, eps, weight_decay)
+
+
+def clip_grad_norm(params: Iterable[Tensor] | Tensor, max_norm: float) -> Tensor:
+    """Scales the gradients of `params` down to a joint 2-norm of at most `max_norm`, and returns
+    the norm that they had.
+
+    Each `grad` that is not None is multiplied by `min(1, max_norm / (norm + 1e-6))`.
+    """
+    return _core._clip_grad_norm([params] if isinstance(params, Tensor) else params, max_norm)

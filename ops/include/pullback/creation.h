@@ -16,6 +16,9 @@ Tensor zeros_like(const Tensor& x, std::optional<DType> dtype = {},
 Tensor ones_like(const Tensor& x, std::optional<DType> dtype = {},
                  std::optional<Device> device = {});
 
+/// x in that dtype and on that device, with its tape. Unless one of them differs, it is x itself.
+Tensor asarray(const Tensor& x, std::optional<DType> dtype = {}, std::optional<Device> device = {});
+
 /// start, start + step, ... short of stop. Without a dtype, int64 if all three are integers and
 /// float32 if not.
 Tensor arange(Scalar start, Scalar stop, Scalar step = 1, std::optional<DType> dtype = {},

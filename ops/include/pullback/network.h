@@ -1,4 +1,4 @@
-// Activations and losses that are composed of other ops, as in torch.nn.functional.
+// Softmax, vector normalisation and the classification loss, as in torch.nn.functional.
 #pragma once
 
 #include "pullback/activations.h"

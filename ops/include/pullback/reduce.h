@@ -21,6 +21,11 @@ Tensor min(const Tensor& x, const Axes& axis = {}, bool keepdims = false);
 Tensor argmax(const Tensor& x, std::optional<int64_t> axis = {}, bool keepdims = false);
 Tensor argmin(const Tensor& x, std::optional<int64_t> axis = {}, bool keepdims = false);
 
+/// Whether any element, or every one, is other than 0, as NaN is. Of no elements, `any` is false
+/// and `all` is true.
+Tensor any(const Tensor& x, const Axes& axis = {}, bool keepdims = false);
+Tensor all(const Tensor& x, const Axes& axis = {}, bool keepdims = false);
+
 /// The pullback of `broadcast_to`: sums x over the axes that broadcasting `shape` adds or
 /// stretches.
 Tensor sum_to(const Tensor& x, const Shape& shape);

@@ -29,11 +29,12 @@ void check_world_size(int size);
 /// Only this function needs the component pullback::mpi.
 const Group& world();
 
-/// Gives every process the values that rank 0 has, bit for bit.
+/// Gives every process the values that rank 0 has, bit for bit. The list may hold buffers too.
 void broadcast_parameters(const std::vector<Parameter>& parameters, const Group& group = world());
 
 /// Replaces each gradient by its mean over the processes. One that is missing counts as zeros, and
-/// stays missing only if no process has it. Half gradients are added in float32.
+/// stays missing only if no process has it. Half gradients are added in float32. Buffers and
+/// frozen parameters are left as they are, and all processes must freeze the same ones.
 void average_gradients(const std::vector<Parameter>& parameters, const Group& group = world());
 
 /// Tells the others that this process is done, and returns whether they all are. For the group of

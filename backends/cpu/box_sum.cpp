@@ -1,7 +1,5 @@
-// Sums and maxima over sliding windows.
-//
-// A box sum is separable: each row of the result adds up some rows of the input, and then takes
-// window sums along that one row. Max pooling puts a different plane in each lane of a vector.
+// Sums over sliding windows. A box sum is separable: each row of the result adds up some rows of
+// the input, and then takes window sums along that one row.
 #include <span>
 #include <vector>
 
@@ -157,64 +155,12 @@ void box_sum(const BoxSum& k) {
   });
 }
 
-/// Pools one vector of planes. It transposes them into `packed`, as [pixels, planes], and its
-/// results out of `maxima` and `argmaxima`, which are [windows, planes].
-template <class T>
-void window_max(const WindowMax& k, int64_t first_plane, T* packed, T* maxima, int32_t* argmaxima) {
-  const Window y = k.y, x = k.x;
-  const int64_t planes = std::min<int64_t>(lanes<T>, k.planes - first_plane);
-  const int64_t pixels = y.in * x.in, windows = y.out * x.out;
-  transpose(as<T>(k.in) + first_plane * pixels, pixels, packed, planes, planes, pixels);
-  for (int64_t i = 0, window = 0; i < y.out; ++i) {
-    const int64_t top = i * y.stride - y.padding;
-    const Range y_taps = inside(top, y.dilation, y.taps, y.in);
-    for (int64_t j = 0; j < x.out; ++j, ++window) {
-      const int64_t left = j * x.stride - x.padding;
-      const Range x_taps = inside(left, x.dilation, x.taps, x.in);
-      const auto pixel = [&](int64_t ty, int64_t tx) {
-        return static_cast<SameSizeInt<T>>((top + ty * y.dilation) * x.in + left + tx * x.dilation);
-      };
-      auto argmax = broadcast(pixel(y_taps.begin, x_taps.begin));
-      auto max = load(packed + argmax[0] * planes);
-      for (int64_t ty = y_taps.begin; ty < y_taps.end; ++ty) {
-        for (int64_t tx = x_taps.begin; tx < x_taps.end; ++tx) {
-          const auto value = load(packed + pixel(ty, tx) * planes);
-          const auto is_larger = beats(value, max);
-          argmax = is_larger ? broadcast(pixel(ty, tx)) : argmax;
-          max = is_larger ? value : max;
-        }
-      }
-      store(maxima + window * planes, max);
-      store_as_int32(argmaxima + window * planes, argmax);
-    }
-  }
-  transpose(maxima, planes, as<T>(k.out) + first_plane * windows, windows, windows, planes);
-  transpose(argmaxima, planes, k.winner + first_plane * windows, windows, windows, planes);
-}
-
 }  // namespace
 
 void run(const BoxSum& k) {
   with_float(k.dtype, [&]<class T>(T) {
     SeparateWindows<T>::is_preferred(k) ? box_sum<T, SeparateWindows<T>>(k)
                                         : box_sum<T, ShiftedLines<T>>(k);
-  });
-}
-
-void run(const WindowMax& k) {
-  with_float(k.dtype, [&]<class T>(T) {
-    const int64_t pixels = k.y.in * k.x.in, windows = k.y.out * k.x.out;
-    const int64_t planes = std::min<int64_t>(lanes<T>, k.planes);
-    constexpr double ns_per_pixel = 6;  // This is for one vector of planes, in or out.
-    const double ns_per_vector = ns_per_pixel * static_cast<double>(pixels + windows);
-    parallel_for(ceil_div(k.planes, lanes<T>), ns_per_vector, [&](int64_t begin, int64_t end) {
-      // With fewer planes than lanes, the last vector runs past the end, hence the padding.
-      const Scratch<T> packed(pixels * planes + lanes<T>), maxima(windows * planes + lanes<T>);
-      const Scratch<int32_t> argmaxima(windows * planes + lanes<T>);
-      store<T>(packed + pixels * planes, Vec<T>{});
-      for (int64_t i = begin; i < end; ++i)
-        window_max<T>(k, i * lanes<T>, packed, maxima, argmaxima);
-    });
   });
 }
 

@@ -1,0 +1,174 @@
+// Convolution and its gradients: turns the kernel into passes, and picks a method for each.
+#include <atomic>
+#include <numeric>
+#include <optional>
+#include <vector>
+
+#include "backends/cpu/conv/pass.h"
+
+namespace pullback::cpu {
+namespace {
+
+using Axes = std::vector<PassAxis>;
+
+/// The convolution itself, whose weight and result are dense.
+Pass forward_pass(const Conv& k) {
+  const int64_t taps = k.z.taps * k.y.taps * k.x.taps;
+  return {.batch = k.batch,
+          .groups = k.groups,
+          .inputs = k.in_channels,
+          .outputs = k.out_channels,
+          .z = {k.z, 0, k.y.taps * k.x.taps, 0, k.y.out * k.x.out},
+          .y = {k.y, 0, k.x.taps, 0, k.x.out},
+          .x = {k.x, 0, 1, 0, 1},
+          .weight_group_stride = k.out_channels * k.in_channels * taps,
+          .weight_output_stride = k.in_channels * taps,
+          .weight_input_stride = taps,
+          .result_channel_stride = k.z.out * k.y.out * k.x.out};
+}
+
+/// The transpose of one axis. A phase is the pixels whose positions are equal modulo the stride.
+/// The same taps read all of them, so their gradient is a convolution of the cotangent at stride 1,
+/// with those taps in reverse. Phases that no tap reads are left out.
+Axes transposed_phases(const PassAxis& axis, int64_t pixel_stride) {
+  const int64_t divisor = std::gcd(axis.stride, axis.dilation), period = axis.stride / divisor;
+  Axes phases;
+  for (int64_t first_tap = 0; first_tap < std::min(period, axis.taps); ++first_tap) {
+    const int64_t taps = ceil_div(axis.taps - first_tap, period);
+    const int64_t last_tap = first_tap + (taps - 1) * period;
+    const int64_t reach = last_tap * axis.dilation - axis.padding;  // from the first window
+    const int64_t first_pixel = (reach % axis.stride + axis.stride) % axis.stride;
+    if (first_pixel >= axis.in) continue;
+    const Window window{.in = axis.out,
+                        .out = ceil_div(axis.in - first_pixel, axis.stride),
+                        .taps = taps,
+                        .stride = 1,
+                        .padding = (reach - first_pixel) / axis.stride,
+                        .dilation = axis.dilation / divisor};
+    phases.push_back({window, axis.weight_offset(last_tap), -period * axis.weight_stride,
+                      first_pixel * pixel_stride, axis.stride * pixel_stride});
+  }
+  return phases;
+}
+
+/// Cuts an axis of stride 1 into runs of outputs, each with only its taps that are not padding.
+Axes without_padding(const PassAxis& axis) {
+  Axes runs;
+  Range previous{};
+  for (int64_t i = 0; i < axis.out; ++i) {
+    const Range taps = inside(i - axis.padding, axis.dilation, axis.taps, axis.in);
+    if (i > 0 && taps.begin == previous.begin && taps.end == previous.end) {
+      ++runs.back().out;
+      continue;
+    }
+    const int64_t padding = axis.padding - i - taps.begin * axis.dilation;
+    runs.push_back({{axis.in, 1, taps.size(), 1, padding, axis.dilation},
+                    axis.weight_offset(taps.begin),
+                    axis.weight_stride,
+                    axis.result_offset(i),
+                    axis.result_stride});
+    previous = taps;
+  }
+  return runs;
+}
+
+/// Calls `body` on `pass` with each combination of the axes.
+template <class Body>
+void each_pass(Pass pass, const Axes& zs, const Axes& ys, const Axes& xs, const Body& body) {
+  for (const PassAxis& z : zs) {
+    for (const PassAxis& y : ys) {
+      for (const PassAxis& x : xs) {
+        pass.z = z;
+        pass.y = y;
+        pass.x = x;
+        body(pass);
+      }
+    }
+  }
+}
+
+template <class T>
+bool all_finite(const T* values, int64_t size) {
+  std::atomic<bool> finite = true;
+  parallel_for(size, ns_per_copied_element, [&](int64_t begin, int64_t end) {
+    Vec<SameSizeInt<T>> found{};
+    each_vector<T>(end - begin, [&](int64_t i, auto count) {
+      found |= load(values + begin + i, count) * 0 != 0;
+    });
+    for (int lane = 0; lane < lanes<T>; ++lane) {
+      if (found[lane] != 0) finite = false;
+    }
+  });
+  return finite;
+}
+
+template <class T>
+bool tried_winograd(const Pass& pass, const T* image, const T* weight, const T* bias, T* result) {
+  if constexpr (std::is_same_v<T, float>) {
+    return convolve_by_winograd(pass, image, weight, bias, result);
+  }
+  return false;
+}
+
+template <class T>
+void image_gradient(const Conv& k, const T* weight, const T* cotangent, const T* bias, T* result) {
+  Pass transposed = forward_pass(k);
+  const Axes zs = transposed_phases(transposed.z, k.y.in * k.x.in);
+  const Axes ys = transposed_phases(transposed.y, k.x.in), xs = transposed_phases(transposed.x, 1);
+  const int64_t pixels = transposed.image_channel_stride(), channels = k.groups * k.in_channels;
+  std::swap(transposed.inputs, transposed.outputs);
+  std::swap(transposed.weight_input_stride, transposed.weight_output_stride);
+  transposed.result_channel_stride = pixels;
+
+  const auto covers = [](const Axes& phases, const Window& window) {
+    return std::ssize(phases) == std::min(window.stride, window.in);
+  };
+  if (!covers(zs, k.z) || !covers(ys, k.y) || !covers(xs, k.x)) {
+    const double ns_per_channel = ns_per_filled_byte * sizeof(T) * static_cast<double>(pixels);
+    parallel_each(k.batch * channels, ns_per_channel, [&](int64_t i) {
+      std::fill_n(result + i * pixels, pixels, bias ? bias[i % channels] : T{});
+    });
+  }
+
+  std::optional<bool> weight_is_finite;
+  const auto directly = [&](const Pass& pass) {
+    convolve_directly(pass, cotangent, weight, bias, result);
+  };
+  each_pass(transposed, zs, ys, xs, [&](const Pass& pass) {
+    if (tried_winograd(pass, cotangent, weight, bias, result)) return;
+    if (!weight_is_finite)
+      weight_is_finite = all_finite(weight, k.groups * pass.weight_group_stride);
+    if (*weight_is_finite) return directly(pass);
+    // Here padding stands for windows that do not exist. An inf times its 0 would give a false NaN.
+    each_pass(pass, without_padding(pass.z), without_padding(pass.y), without_padding(pass.x),
+              directly);
+  });
+}
+
+template <class T>
+void weight_gradient(const Pass& pass, const T* image, const T* cotangent, T* result) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (weight_gradient_by_winograd(pass, image, cotangent, result)) return;
+  }
+  weight_gradient_directly(pass, image, cotangent, result);
+}
+
+}  // namespace
+
+void run(const Conv& k) {
+  with_float(k.arrays.dtype, [&]<class T>(T) {
+    const T *image = as<T>(k.arrays.first), *weight = as<T>(k.arrays.second);
+    const T *cotangent = as<T>(k.arrays.output), *bias = as<T>(k.bias);
+    T* result = as<T>(k.arrays.result);
+    const Pass pass = forward_pass(k);
+    switch (k.arrays.missing) {
+      case Missing::first: return image_gradient(k, weight, cotangent, bias, result);
+      case Missing::second: return weight_gradient(pass, image, cotangent, result);
+      case Missing::output:
+        if (tried_winograd(pass, image, weight, bias, result)) return;
+        return convolve_directly(pass, image, weight, bias, result);
+    }
+  });
+}
+
+}  // namespace pullback::cpu
