@@ -1,6 +1,7 @@
 """The workloads: their shapes, their seeded inputs, and the least work that each needs."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +24,7 @@ class Case:
     channels_last: bool = False
     scattered: bool = False  # a random warp, not a smooth one
     dtype: str = "float32"
+    operands: tuple[tuple[int, ...], ...] = ()  # the shapes of any more inputs of normal numbers
 
 
 def correlation(
@@ -41,22 +43,75 @@ def lrn(radius: int, beta: float) -> dict[str, float]:
     return {"depth_radius": radius, "bias": 2.0, "alpha": 0.1, "beta": beta}
 
 
-TABLE = [
+def conv(
+    name: str, shape: tuple[int, ...], weight: tuple[int, ...], target: float, **options: int
+) -> Case:
+    return Case(
+        name, f"conv{len(shape) - 2}d", shape, options, target, operands=(weight, weight[:1])
+    )
+
+
+PWC_IMAGES = (2, 3, 256, 448)
+# The op is the name of a class in pullback_networks.py and torch_networks.py.
+NETWORKS = [
+    Case("pwc_step", "PWCNet", PWC_IMAGES, {}, 2, operands=(PWC_IMAGES,)),
+    Case("resnet18_step", "ResNet18", (8, 3, 224, 224), {}, 1.4),
+    Case("unet3d_step", "VoxelMorph", (1, 2, 48, 48, 48), {}, 2),
+]
+
+GEOMETRIC = [
     Case("corr_flownetc", "correlation_cost", (4, 256, 48, 64), correlation(20, 2), 5),
     Case("corr_pwc", "correlation_cost", (4, 64, 48, 112), correlation(4), 10),
-    Case("resample_rgb", "resampler", (8, 3, 256, 256), {}, 3, channels_last=True),
+    Case("resample_rgb", "resampler", (8, 3, 256, 256), {}, 3.3, channels_last=True),
     Case("resample_feat", "resampler", (4, 64, 96, 128), {}, 6, channels_last=True),
-    Case("grid2d_rgb", "grid_sample", (8, 3, 256, 256), {}, 2.5),
+    Case("grid2d_rgb", "grid_sample", (8, 3, 256, 256), {}, 2.8),
     Case("grid2d_feat", "grid_sample", (4, 64, 96, 128), {}, 6),
-    Case("grid3d", "grid_sample", (1, 1, 128, 128, 128), {}, 5),
-    Case("affine2d", "affine_grid", (32, 1, 256, 256), {}, 4),
-    Case("affine3d", "affine_grid", (1, 1, 128, 128, 128), {}, 4),
-    Case("flex_pool", "flex_pooling", (8, 64, 4096), {"k": 16}, 10),
+    Case("grid3d", "grid_sample", (1, 1, 128, 128, 128), {}, 5.5),
+    Case("affine2d", "affine_grid", (32, 1, 256, 256), {}, 5.5),
+    Case("affine3d", "affine_grid", (1, 1, 128, 128, 128), {}, 8),
+    Case("flex_pool", "flex_pooling", (8, 64, 4096), {"k": 16}, 15),
     Case("flex_conv", "flex_convolution", (8, 64, 4096), {"k": 8, "d_out": 64}, 4),
-    Case("lrn_alexnet", "lrn", (32, 96, 55, 55), lrn(2, 0.75), 15, channels_last=True),
-    Case("scalar_chain", "scalar_chain", (1,), {}, 5),
-    Case("stn_step", "stn_step", (64, 1, 28, 28), {}, 1.2),
+    Case("lrn_alexnet", "lrn", (32, 96, 55, 55), lrn(2, 0.75), 13, channels_last=True),
+    Case("scalar_chain", "scalar_chain", (1,), {}, 10),
+    Case("stn_step", "stn_step", (64, 1, 28, 28), {}, 2.5),
 ]
+
+X = (4, 64, 96, 128)
+AROUND = [
+    conv("conv3x3", X, (64, 64, 3, 3), 2.4, padding=1),
+    conv("conv3x3_deep", (4, 256, 24, 32), (256, 256, 3, 3), 2.2, padding=1),
+    conv("conv3d", (1, 32, 32, 48, 48), (32, 32, 3, 3, 3), 2, padding=1),
+    conv("conv7x7_stem", (4, 3, 256, 256), (64, 3, 7, 7), 1.2, stride=2, padding=3),
+    conv("conv1x1", X, (128, 64, 1, 1), 1.2),
+    Case("conv_up", "conv_transpose2d", (4, 64, 48, 64), {"stride": 2, "padding": 1}, 1,
+         operands=((64, 32, 4, 4), (32,))),
+    conv("conv_depthwise", X, (64, 1, 3, 3), 1.2, padding=1, groups=64),
+    Case("matmul", "matmul", (1024, 1024), {}, 0.9, operands=((1024, 1024),)),
+    Case("softmax_rows", "softmax", (4096, 768), {"dim": 1}, 0.9),
+    Case("softmax_channels", "softmax", X, {"dim": 1}, 1.5),
+    Case("instance_norm", "instance_norm", X, {}, 1.2),
+    Case("batch_norm", "batch_norm", X, {}, 1.2, operands=((64,), (64,))),
+    Case("leaky_relu", "leaky_relu", X, {"negative_slope": 0.1}, 0.9),
+    Case("sine", "sin", X, {}, 1),
+    Case("power", "charbonnier", X, {}, 2),
+    Case("gru_gate", "gru_gate", X, {}, 1, operands=(X, X)),
+    Case("normalize", "normalize", X, {}, 1.5),
+    Case("max_pool", "max_pool2d", X, {"kernel_size": 3, "stride": 2, "padding": 1}, 6),
+    Case("avg_pool", "avg_pool2d", X, {"kernel_size": 2}, 1.2),
+    Case("upsample", "interpolate", (4, 16, 96, 128), {"size": (192, 256), "mode": "bilinear"}, 5),
+    Case("concat", "concat", X, {}, 0.4, operands=(X,)),
+    Case("photometric", "photometric", (4, 3, 256, 448), {}, 2),
+]  # fmt: skip
+
+# The forward pass alone, beside inference engines.
+INFERENCE = [
+    Case("lrn_forward", "local_response_norm", (16, 96, 55, 55),
+         {"size": 5, "alpha": 0.5, "beta": 0.75, "k": 2.0}, 1),
+    Case("remap_forward", "resampler", (1, 3, 1024, 1024), {}, 1, channels_last=True),
+]  # fmt: skip
+
+TABLES = {"networks": NETWORKS, "geometric": GEOMETRIC, "around": AROUND, "inference": INFERENCE}
+TABLE = [case for table in TABLES.values() for case in table]
 
 
 def sweep() -> list[Case]:
@@ -155,7 +210,7 @@ STN_WEIGHTS = [
 
 
 def make_inputs(case: Case) -> tuple[list[Array], list[Array]]:
-    """The inputs that get a gradient, then those that do not."""
+    """The inputs that get a gradient, then those that do not. A network's weights are not here."""
     random = np.random.default_rng(1)
 
     def normal(*shape: int) -> Array:
@@ -194,7 +249,26 @@ def make_inputs(case: Case) -> tuple[list[Array], list[Array]]:
             ]
         parameters[7] += np.array([1, 0, 0, 0, 1, 0], np.float32)
         return parameters, [data, random.integers(0, 10, batch)]
-    return [data], []
+    if case.op == "photometric":
+        pixels = np.stack(np.indices(space, np.float32)[::-1], -1)
+        flow = off_kinks(make_warp(case, random)) - pixels
+        scale = 2 / np.array(space[::-1], np.float32)
+        return [data, flow], [normal(*case.shape), (pixels + 0.5) * scale - 1, scale]
+    return [data, *(normal(*shape) for shape in case.operands)], []
+
+
+def make_weights(parameters: Iterable[tuple[str, Any]]) -> dict[str, Array]:
+    """Values for a network's named parameters that keep activations and flows near 1 in size."""
+    random = np.random.default_rng(3)
+    weights = {}
+    for name, shape in sorted((name, tuple(p.shape)) for name, p in parameters):
+        values = random.standard_normal(shape, np.float32)
+        if len(shape) == 1:  # a bias, or a norm's scale
+            weights[name] = values / 10 + name.endswith("weight")
+        else:
+            gain = 0.3 if "flow" in name else math.sqrt(2)
+            weights[name] = values * (gain / math.sqrt(math.prod(shape[1:])))
+    return weights
 
 
 def make_cotangent(case: Case, shape: tuple[int, ...]) -> Array:
@@ -207,4 +281,8 @@ def operations(case: Case, output_size: int) -> float:
         return 6.0 * output_size * case.shape[1]
     if case.op == "flex_convolution":
         return 24.0 * math.prod(case.shape) * (case.options["d_out"] + case.options["k"] * 2 / 3)
+    if case.op == "conv_transpose2d":
+        return 6.0 * math.prod(case.shape) * math.prod(case.operands[0][1:])
+    if case.op in ("conv2d", "conv3d", "matmul"):
+        return 6.0 * output_size * math.prod(case.operands[0][1:])
     return 0.0

@@ -1,4 +1,4 @@
-"""Times forward plus backward beside the peers, and prints the tables of docs/performance.md."""
+"""Times the workloads beside the peers, and prints the tables of docs/performance.md."""
 
 import argparse
 import os
@@ -12,21 +12,39 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from cases import TABLE, Case, sweep
+from cases import INFERENCE, NETWORKS, TABLE, TABLES, Case, sweep
 from worker import Timing
 
-PEERS = ["torch", "compiled_torch", "jax", "tensorflow"]
+ENGINES = ["openvino", "opencv"]  # They run the table "inference", and the other peers the rest.
+PEERS = ["torch", "compiled_torch", "jax", "tensorflow", *ENGINES]
+HEADINGS = {
+    "networks": "Whole networks",
+    "geometric": "The geometric ops",
+    "around": "The ops around ours",
+    "inference": "The forward pass alone",
+    "sweep": "Other shapes",
+}
 
 
-def in_own_process(contender: str, device: str, cases: list[Case], folder: str) -> Any:
+def run_script(name: str, arguments: list[str], settings: dict[str, str]) -> None:
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")} | settings
+    if subprocess.call(
+        [sys.executable, Path(__file__).with_name(name), *arguments], env=environment
+    ):
+        sys.exit(f"{name} {arguments[0]} failed.")
+
+
+def in_own_process(
+    contender: str, arguments: argparse.Namespace, cases: list[Case], folder: str
+) -> Any:
+    settings = {}
+    if contender == "baseline":
+        settings = {"PYTHONPATH": str(arguments.baseline), "LD_LIBRARY_PATH": ""}
+    elif contender != "pullback":  # spares the peers the page faults of fresh memory
+        settings = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 34)}
     print(f"Timing {contender}", file=sys.stderr)
-    environment = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
-    if contender != "pullback":  # spares the peers the page faults of fresh memory
-        environment |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 34)}
-    worker = [sys.executable, str(Path(__file__).with_name("worker.py"))]
     names = [case.name for case in cases]
-    if subprocess.call([*worker, contender, device, folder, *names], env=environment):
-        sys.exit(f"Timing {contender} failed.")
+    run_script("worker.py", [contender, arguments.device, folder, *names], settings)
     return pickle.loads(Path(folder, "timings").read_bytes())
 
 
@@ -34,88 +52,134 @@ def in_own_process(contender: str, device: str, cases: list[Case], folder: str) 
 class Row:
     case: Case
     ours: Timing
-    peer: Timing
+    peer: Timing | None
+    baseline: Timing | None
     floor: float
 
     @property
     def ratio(self) -> float:
-        return self.peer.seconds / self.ours.seconds
+        return self.peer.seconds / self.ours.seconds if self.peer else float("nan")
 
     @property
     def target(self) -> float:
-        return self.case.target or (2 if self.peer.seconds > 1e-3 else 1)
+        return self.case.target or (2 if self.peer and self.peer.seconds > 1e-3 else 1)
 
-    def __str__(self) -> str:
-        c = self.case
+    def cells(self) -> dict[str, str]:
+        c, seconds = self.case, self.ours.seconds
         notes = [c.op, "x".join(map(str, c.shape)), *map(str, c.options.values()), c.dtype]
         notes += ["channels last"] * c.channels_last + ["random warp"] * c.scattered
-        name = c.name if c.target else " ".join(notes)
-        floor = "" if c.op in ("scalar_chain", "stn_step") else f"{1e3 * self.floor:.2f}"
-        return (
-            f"| {name} | {1e3 * self.ours.seconds:.2f} | {floor} "
-            f"| {self.peer.form}, {1e3 * self.peer.seconds:.2f} | {self.ratio:.1f}x "
-            f"| {self.target}x{'' if self.ratio >= self.target else ', missed'} |"
-        )
+        cells = {"Workload": c.name if c.target else " ".join(notes), "ms": f"{1e3 * seconds:.2f}"}
+        if c not in NETWORKS + INFERENCE and c.op not in ("scalar_chain", "stn_step"):
+            cells["Floor, ms"] = f"{1e3 * self.floor:.2f}"
+        if self.peer:
+            cells["Fastest peer, ms"] = f"{self.peer.form}, {1e3 * self.peer.seconds:.2f}"
+            cells["Ahead by"] = f"{self.ratio:.2f}x"
+            cells["Target"] = f"{self.target}x{'' if self.ratio >= self.target else ', missed'}"
+        if self.baseline:
+            cells["Baseline, ms"] = f"{1e3 * self.baseline.seconds:.2f}"
+            cells["Ahead of it by"] = f"{self.baseline.seconds / seconds:.2f}x"
+        return cells
 
 
-def draw(ratios: dict[str, float], title: str, path: Path) -> None:
+def measure(cases: list[Case], arguments: argparse.Namespace) -> tuple[list[Row], float, float]:
+    """The rows, then the machine's bytes and operations per second."""
+    if networks := [case.name for case in cases if case in NETWORKS]:
+        print("Checking the networks against PyTorch", file=sys.stderr)
+        run_script("agreement.py", [arguments.device, *networks], {})
+    speeds, ours, baseline, peers = [], [], [], []
+    with tempfile.TemporaryDirectory() as folder:
+        for _ in range(arguments.rounds):
+            speeds.append(in_own_process("machine", arguments, [], folder))
+            ours += in_own_process("pullback", arguments, cases, folder)
+            if arguments.baseline:
+                baseline += in_own_process("baseline", arguments, cases, folder)
+            for peer in arguments.peers:
+                if theirs := [case for case in cases if (case in INFERENCE) == (peer in ENGINES)]:
+                    peers += in_own_process(peer, arguments, theirs, folder)
+    bandwidth, rate = np.max(speeds, axis=0)
+
+    def fastest(timings: list[Timing], case: Case) -> Any:
+        matching = (timing for timing in timings if timing.case == case.name)
+        return min(matching, key=lambda timing: timing.seconds, default=None)
+
+    rows = []
+    for case in cases:
+        timing = fastest(ours, case)
+        arithmetic = timing.operations * (2 if case.dtype == "float64" else 1) / rate
+        floor = max(timing.bytes / bandwidth, arithmetic)
+        rows.append(Row(case, timing, fastest(peers, case), fastest(baseline, case), floor))
+    return rows, bandwidth, rate
+
+
+def print_table(heading: str, rows: list[dict[str, str]]) -> None:
+    columns = list(dict.fromkeys(key for row in sorted(rows, key=len, reverse=True) for key in row))
+    print(f"\n{heading}\n\n| {' | '.join(columns)} |")
+    print("|---|" + "--:|" * (len(columns) - 1))
+    for row in rows:
+        print(f"| {' | '.join(row.get(column, '') for column in columns)} |")
+
+
+def draw(tables: dict[str, list[Row]], title: str, path: Path) -> None:
+    """One panel for each table, with its own scale. A dashed line marks the peer."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(7, 4.5), layout="constrained")
-    axes = figure.subplots()
-    bars = axes.barh(list(ratios), list(ratios.values()), color="#4878a8")
-    axes.bar_label(bars, fmt="%.1fx", padding=4)
-    axes.set(xlabel="times as fast as the fastest peer, forward plus backward", title=title)
-    axes.margins(x=0.1, y=0.02)
-    axes.invert_yaxis()
+    heights = [len(rows) + 1 for rows in tables.values()]
+    figure = Figure(figsize=(7, 1 + 0.3 * sum(heights)), layout="constrained")
+    panels = figure.subplots(len(tables), squeeze=False, height_ratios=heights)[:, 0]
+    for axes, (table, rows) in zip(panels, tables.items(), strict=True):
+        bars = axes.barh([r.case.name for r in rows], [r.ratio for r in rows], color="#4878a8")
+        axes.bar_label(bars, fmt="%.1fx", padding=4)
+        axes.axvline(1, color="black", linestyle="--", linewidth=0.8)
+        axes.set_title(HEADINGS[table], loc="left")
+        axes.margins(x=0.1, y=0.02)
+        axes.invert_yaxis()
+    panels[-1].set_xlabel("times as fast as the fastest peer, forward plus backward")
+    figure.suptitle(title, fontsize="medium")
     figure.savefig(path, dpi=110)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
-    parser.add_argument("--sweep", action="store_true", help="the 64 other shapes, not the table")
-    parser.add_argument("--only", default="", help="the workloads whose name or op holds this")
-    parser.add_argument("--rounds", type=int, default=1, help="turns that each contender takes")
-    parser.add_argument("--chart", type=Path, help="a picture to write")
+    add = parser.add_argument
+    add("--device", default="cpu")
+    add("--peers", nargs="*", choices=PEERS, default=PEERS)
+    add("--sweep", action="store_true", help="the 64 other shapes, not the tables")
+    add("--only", nargs="+", default=[""], metavar="WORD",
+        help=f"those whose name, op or table ({', '.join(TABLES)}) holds a WORD")  # fmt: skip
+    add("--baseline", type=Path, metavar="PYTHONPATH", help="another build of pullback to time")
+    add("--rounds", type=int, default=1, help="turns that each contender takes")
+    add("--chart", type=Path, help="a picture to write, of the networks and the geometric ops")
     arguments = parser.parse_args()
-    cases = [
-        c for c in (sweep() if arguments.sweep else TABLE) if arguments.only in f"{c.name} {c.op}"
-    ]
-    if not cases:
-        parser.error(f"no workload matches '{arguments.only}'")
+    table_of = {
+        case.name: table
+        for table, cases in ({"sweep": sweep()} if arguments.sweep else TABLES).items()
+        for case in cases
+        if any(word in f"{case.name} {case.op} {table}" for word in arguments.only)
+    }
+    if not table_of:
+        parser.error(f"no workload matches {' or '.join(arguments.only)}")
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
-
-    speeds, ours, peers = [], [], []
-    with tempfile.TemporaryDirectory() as folder:
-        for _ in range(arguments.rounds):
-            speeds.append(in_own_process("machine", arguments.device, [], folder))
-            ours += in_own_process("pullback", arguments.device, cases, folder)
-            for contender in arguments.peers:
-                peers += in_own_process(contender, arguments.device, cases, folder)
-    bandwidth, rate = np.max(speeds, axis=0)
-    rows = []
-    for case in cases:
-        timing = min((t for t in ours if t.case == case.name), key=lambda t: t.seconds)
-        rivals = [peer for peer in peers if peer.case == case.name]
-        floor = max(
-            timing.bytes / bandwidth,
-            timing.operations * (2 if case.dtype == "float64" else 1) / rate,
+    if arguments.baseline and not (arguments.baseline / "pullback").is_dir():
+        parser.error(
+            f"--baseline must hold the package pullback, but {arguments.baseline} does not"
         )
-        if rivals:
-            rows.append(Row(case, timing, min(rivals, key=lambda peer: peer.seconds), floor))
+
+    rows, bandwidth, rate = measure([c for c in TABLE + sweep() if c.name in table_of], arguments)
+    tables: dict[str, list[Row]] = {}
+    for row in rows:
+        tables.setdefault(table_of[row.case.name], []).append(row)
 
     model = "".join(re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[:1])
-    title = f"{ours[0].form}, {len(os.sched_getaffinity(0))} cores of {model}"
-    print(f"{title}: copies {bandwidth / 1e9:.0f} GB/s, multiplies at {rate / 1e9:.0f} GFLOP/s\n")
-    print("| Workload | ms | Floor, ms | Fastest peer, ms | Ahead by | Target |")
-    print("|---|--:|--:|---|--:|---|")
-    print(*rows, sep="\n")
-    print(f"\n{sum(row.ratio >= row.target for row in rows)} of {len(rows)} meet their target.")
+    title = f"{rows[0].ours.form}, {len(os.sched_getaffinity(0))} cores of {model}"
+    print(f"{title}: copies {bandwidth / 1e9:.0f} GB/s, multiplies at {rate / 1e9:.0f} GFLOP/s")
+    for table, members in tables.items():
+        print_table(HEADINGS[table], [row.cells() for row in members])
+    judged = [row for row in rows if row.peer]
+    print(f"\n{sum(row.ratio >= row.target for row in judged)} of {len(judged)} meet their target.")
     if arguments.chart:
-        draw({row.case.name: row.ratio for row in rows}, title, arguments.chart)
+        headline = {table: tables[table] for table in ("networks", "geometric") if table in tables}
+        draw(headline or tables, title, arguments.chart)
 
 
 if __name__ == "__main__":

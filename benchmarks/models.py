@@ -1,6 +1,10 @@
 """The workloads that read the same in pullback and PyTorch, given either's functions."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
+
+from cases import Case
 
 
 def scalar_chain(sin: Any, x: Any) -> Any:
@@ -23,3 +27,29 @@ def stn_step(f: Any, *arguments: Any) -> Any:
     grid = f.affine_grid(theta, tuple(images.shape), align_corners=False)
     turned = f.grid_sample(images, grid, align_corners=False)
     return f.cross_entropy(network(turned, parameters[8:]), labels)
+
+
+def charbonnier(x: Any) -> Any:
+    return (x * x + 1e-3) ** 0.45
+
+
+def photometric(f: Any, source: Any, flow: Any, target: Any, identity: Any, scale: Any) -> Any:
+    """The unsupervised loss of a flow [N, H, W, 2]: how well it warps, and how smooth it is."""
+    warped = f.grid_sample(source, identity + flow * scale, align_corners=False)
+    down, across = flow[:, 1:] - flow[:, :-1], flow[:, :, 1:] - flow[:, :, :-1]
+    return charbonnier(warped - target).mean() + 0.1 * (abs(down).mean() + abs(across).mean())
+
+
+def forward(case: Case, library: Any, f: Any) -> Callable[..., Any]:
+    """`library` has the functions of `torch`, and `f` those of `torch.nn.functional`."""
+    composed: dict[str, Callable[..., Any]] = {
+        "scalar_chain": partial(scalar_chain, library.sin),
+        "stn_step": partial(stn_step, f),
+        "batch_norm": lambda x, weight, bias: f.batch_norm(x, None, None, weight, bias, True),
+        "charbonnier": charbonnier,
+        "gru_gate": lambda h, z, q: h + library.sigmoid(z) * (library.tanh(q) - h),
+        "concat": lambda *xs: library.concat(xs, 1),
+        "photometric": partial(photometric, f),
+    }
+    owner = f if hasattr(f, case.op) else library
+    return composed.get(case.op) or partial(getattr(owner, case.op), **case.options)

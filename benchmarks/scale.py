@@ -1,15 +1,13 @@
 """How time and memory grow with the input, what a second thread gives, and knn beside SciPy."""
 
-import ctypes
 import multiprocessing
-import re
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import with_pullback
 from cases import TABLE, Case, make_inputs
+from memory import reset_peak, resident
 from scipy.spatial import cKDTree
 from worker import best_time
 
@@ -34,19 +32,13 @@ WINDOW = {"kernel_size": 3, "max_displacement": 4, "stride_1": 1, "stride_2": 1,
 CASES = [*TABLE, Case("corr_window", "correlation_cost", (), WINDOW, channels_last=True)]
 
 
-def resident(key: str) -> int:
-    return 1024 * int(re.findall(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
-
-
 def profile(case: Case) -> tuple[float, float, int, int]:
     """Seconds on two threads and on one, peak bytes, and the bytes that the op must hold."""
     tracked, fixed = make_inputs(case)
     [(_, step)] = with_pullback.forms(case, tracked, fixed, "cpu")
     del tracked, fixed
     pb.empty_cache()
-    ctypes.CDLL(None).malloc_trim(0)  # or freed pages would be reused without being counted
-    given, before = pb.live_bytes(), resident("VmRSS")
-    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    given, before = pb.live_bytes(), reset_peak()
     pb.set_num_threads(2)
     results = step()
     peak = given + resident("VmHWM") - before

@@ -5,7 +5,8 @@ from functools import partial
 from typing import Any
 
 import models
-from cases import Array, Case, make_cotangent
+import pullback_networks
+from cases import INFERENCE, NETWORKS, Array, Case, make_cotangent, make_weights
 
 import pullback as pb
 
@@ -20,25 +21,38 @@ def forward(case: Case) -> Callable[..., Any]:
         "flex_convolution": lambda x, theta, bias, position, ids: pb.flex_convolution(
             x, position, ids, theta, bias
         ),
-        "scalar_chain": partial(models.scalar_chain, pb.sin),
-        "stn_step": partial(models.stn_step, pb),
     }
-    return special.get(case.op) or partial(getattr(pb, case.op), **case.options)
+    return special.get(case.op) or models.forward(case, pb, pb)
+
+
+def network(case: Case, device: str) -> Any:
+    model = getattr(pullback_networks, case.op)()
+    model.load_state_dict(model.state_dict() | make_weights(model.named_parameters()))
+    return model.to(device)
 
 
 def forms(
     case: Case, tracked: list[Array], fixed: list[Array], device: str
 ) -> Iterator[tuple[str, Callable[[], Any]]]:
-    xs = [pb.tensor(x, device=device, requires_grad=True) for x in tracked]
+    xs = [pb.tensor(x, device=device, requires_grad=case not in INFERENCE) for x in tracked]
     others = [pb.tensor(x, device=device) for x in fixed]
-    f = forward(case)
+    f: Any = network(case, device) if case in NETWORKS else forward(case)
+    weights = [p for _, p in sorted(f.named_parameters())] if case in NETWORKS else []
     cotangent = pb.tensor(make_cotangent(case, f(*xs, *others).shape), device=device)
 
     def step() -> list[Any]:
         y = f(*xs, *others)
-        return [y, *pb.gradients(y, xs, cotangent)]
+        return [y, *pb.gradients(y, xs, cotangent)] if y.requires_grad else [y]
 
-    yield f"pullback ({pb.device_name(device)})", step
+    def network_step() -> list[Any]:
+        """As in training, `backward` frees the tape as it goes. PyTorch's `grad` does so too."""
+        for x in xs + weights:
+            x.grad = None
+        y = f(*xs)
+        y.backward(cotangent)
+        return [y, *(x.grad for x in xs + weights)]
+
+    yield f"pullback ({pb.device_name(device)})", network_step if weights else step
 
 
 def to_numpy(x: Any) -> Any:

@@ -7,8 +7,10 @@ from typing import Any
 import models
 import torch
 import torch.nn.functional as F
-from cases import Array, Case, make_cotangent
+import torch_networks
+from cases import NETWORKS, Array, Case, make_cotangent, make_weights
 from torch import Tensor
+from torch_networks import banded_products
 
 torch.backends.cuda.matmul.allow_tf32 = False
 torch.backends.cudnn.allow_tf32 = False
@@ -19,16 +21,6 @@ def shifted_products(a: Tensor, b: Tensor, shifts: range) -> Tensor:
     return torch.stack(
         [(a * b[:, :, u : u + height, v : v + width]).sum(1) for u in shifts for v in shifts], 1
     )
-
-
-def banded_products(a: Tensor, b: Tensor, shifts: range) -> Tensor:
-    """One product of rows per vertical shift, of which some diagonals are kept."""
-    height, width = a.shape[2:]
-    rows, columns = a.permute(2, 0, 3, 1).contiguous(), b.permute(2, 0, 1, 3).contiguous()
-    band = torch.arange(width, device=a.device)[:, None] + torch.tensor(shifts, device=a.device)
-    band = band.expand(height, len(a), -1, -1)
-    costs = torch.cat([(rows @ columns[u : u + height]).gather(3, band) for u in shifts], 3)
-    return costs.permute(1, 3, 0, 2)
 
 
 def correlation_cost(products: Callable[..., Tensor], case: Case, a: Tensor, b: Tensor) -> Tensor:
@@ -79,16 +71,52 @@ def forwards(case: Case) -> dict[str, Callable[..., Tensor]]:
         "flex_pooling": lambda x, ids: neighbours(x, ids).max(2).values,
         "flex_convolution": flex_convolution,
         "lrn": partial(lrn, **case.options),
-        "local_response_norm": partial(F.local_response_norm, **case.options),
-        "scalar_chain": partial(models.scalar_chain, torch.sin),
-        "stn_step": partial(models.stn_step, F),
     }
-    return {"PyTorch": eager[case.op]}
+    return {"PyTorch": eager.get(case.op) or models.forward(case, torch, F)}
+
+
+def layouts(case: Case) -> dict[str, torch.memory_format]:
+    last = torch.channels_last if len(case.shape) == 4 else torch.channels_last_3d
+    return {"PyTorch": torch.contiguous_format, "PyTorch channels last": last}
+
+
+def network(case: Case, device: str, layout: torch.memory_format = torch.contiguous_format) -> Any:
+    model = getattr(torch_networks, case.op)()
+    weights = make_weights(model.named_parameters())
+    model.load_state_dict(model.state_dict() | {k: torch.tensor(v) for k, v in weights.items()})
+    return model.to(device, memory_format=layout)
+
+
+def compile_afresh(f: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    torch.compiler.reset()  # or after eight workloads it would give up, and run them eagerly
+    return torch.compile(f, dynamic=False)
+
+
+def step(f: Callable[..., Tensor], inputs: list[Tensor], xs: list[Tensor], g: Tensor) -> Any:
+    y = f(*inputs)
+    return [y, *torch.autograd.grad(y, xs, g)]
+
+
+def network_forms(
+    case: Case, inputs: list[Array], device: str, compiled: bool
+) -> Iterator[tuple[str, Callable[[], Any]]]:
+    """Compiling takes minutes, so it is tried only with channels last, which it prefers."""
+    for name, layout in [*layouts(case).items()][-1 if compiled else 0 :]:
+        model = network(case, device, layout)
+        xs = [torch.tensor(x).to(device, memory_format=layout).requires_grad_() for x in inputs]
+        weights = [p for _, p in sorted(model.named_parameters())]
+        cotangent = torch.tensor(make_cotangent(case, tuple(model(*xs).shape)), device=device)
+        if compiled:
+            name, model = "torch.compile", compile_afresh(model)
+        yield name, partial(step, model, xs, xs + weights, cotangent)
 
 
 def forms(
     case: Case, tracked: list[Array], fixed: list[Array], device: str, compiled: bool = False
 ) -> Iterator[tuple[str, Callable[[], Any]]]:
+    if case in NETWORKS:
+        yield from network_forms(case, tracked, device, compiled)
+        return
     xs = [torch.tensor(x, device=device, requires_grad=True) for x in tracked]
     others = [torch.tensor(x, device=device) for x in fixed]
 
@@ -100,10 +128,6 @@ def forms(
         y = f(*[x.movedim(-1, 1) for x in ready[:images]], *ready[images:])
         return y.movedim(1, -1).to(inputs[0].dtype)
 
-    def step(f: Callable[..., Tensor], cotangent: Tensor) -> list[Tensor]:
-        y = f(*xs, *others)
-        return [y, *torch.autograd.grad(y, xs, cotangent)]
-
     candidates: dict[str, Callable[..., Tensor]] = {
         name: partial(whole, f) for name, f in forwards(case).items()
     }
@@ -111,11 +135,10 @@ def forms(
         # Unrolled, thousands of steps or hundreds of shifts would compile for many minutes.
         if case.op == "scalar_chain" or case.options.get("max_displacement", 0) > 6:
             return
-        torch.compiler.reset()
-        candidates = {"torch.compile": torch.compile([*candidates.values()][-1], dynamic=False)}
+        candidates = {"torch.compile": compile_afresh([*candidates.values()][-1])}
     for name, f in candidates.items():
         cotangent = torch.tensor(make_cotangent(case, tuple(f(*xs, *others).shape)), device=device)
-        yield name, partial(step, f, cotangent)
+        yield name, partial(step, f, xs + others, xs, cotangent)
 
 
 def to_numpy(x: Any) -> Any:

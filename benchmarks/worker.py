@@ -1,6 +1,7 @@
 """Times one contender, alone in its process: `worker.py CONTENDER DEVICE FOLDER CASE...`.
 
-pullback runs first and leaves its results in the folder. Each peer must then agree with them.
+pullback runs first and leaves its results in the folder. Each peer must then agree with them, and
+so must the contender "baseline", which is another build of pullback.
 """
 
 import importlib
@@ -12,8 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from cases import TABLE, Array, Case, make_inputs, operations, sweep
+from agreement import check_agreement
+from cases import NETWORKS, TABLE, Case, make_inputs, operations, sweep
 
 
 def timed(step: Callable[[], Any], device: str) -> float:
@@ -60,22 +61,23 @@ def measure_machine(device: str) -> tuple[float, float]:
     )
 
 
-def check_agreement(case: Case, form: str, theirs: list[Array], ours: list[Array]) -> None:
-    """Every element counts. Rounding scales with a sum's terms, so the mean size is allowed too."""
-    tolerance = 2e-2 if case.dtype == "float16" else 2e-3
-    for i, (a, b) in enumerate(zip(ours, theirs, strict=True)):
-        what = f"{case}: {form} disagrees on {f'gradient {i - 1}' if i else 'the result'}"
-        if a.shape != b.shape:
-            sys.exit(f"{what}, which is {b.shape} and not {a.shape}.")
-        a, b = a.astype(np.float32), b.astype(np.float32)
-        if wrong := np.sum(~(np.abs(a - b) <= tolerance * (np.abs(b) + np.abs(b).mean()))):
-            sys.exit(f"{what}, in {wrong} of {a.size} elements, by up to {np.abs(a - b).max()}.")
+def runs(module: Any, case: Case, device: str) -> bool:
+    """An older build may lack one of a workload's functions or arguments."""
+    try:
+        for _, step in module.forms(case, *make_inputs(case), device):
+            step()
+    except (AttributeError, TypeError) as error:
+        print(f"The baseline cannot run {case.name}: {error}", file=sys.stderr)
+        return False
+    return True
 
 
 def measure(contender: str, device: str, folder: Path, names: list[str]) -> list[Timing]:
-    module = importlib.import_module(f"with_{contender}")
+    module = importlib.import_module(f"with_{contender.replace('baseline', 'pullback')}")
     timings = []
     for case in (case for case in TABLE + sweep() if case.name in names):
+        if contender == "baseline" and not runs(module, case, device):
+            continue
         tracked, fixed = make_inputs(case)
         for form, step in module.forms(case, tracked, fixed, device):
             results = [module.to_numpy(x) for x in step()]
@@ -88,7 +90,7 @@ def measure(contender: str, device: str, folder: Path, names: list[str]) -> list
             moved = 2 * sum(x.nbytes for x in tracked + fixed) + sum(x.nbytes for x in results)
             work = moved + results[0].nbytes, operations(case, results[0].size)
             del results
-            seconds = best_time(step, device, 1 if case.target else 0.3)
+            seconds = best_time(step, device, 4 if case in NETWORKS else 1 if case.target else 0.3)
             timings.append(Timing(case.name, form, seconds, *work))
     return timings
 

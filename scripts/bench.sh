@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Time the workloads beside their peers. Also: bench sweep|scale|cliffs|small|cuda.
+# Time the workloads beside their peers. Also: bench sweep|memory|profile|scale|cliffs|small|cuda.
 source "$(dirname "$0")/common.sh"
 
 part=table
@@ -8,23 +8,27 @@ cuda=OFF
 case $part in
   table) command=(compare.py) ;;
   sweep) command=(compare.py --sweep) ;;
+  memory) command=(memory.py) ;;
+  profile) command=(by_op.py build-bench/lib) ;;
   scale) command=(scale.py) ;;
   cliffs) command=(cliffs.py) ;;
   small) command=(small.py build-bench/lib) ;;
   cuda) command=(compare.py --device cuda --peers torch) && cuda=ON ;;
-  *) echo "Usage: ./dev bench [sweep|scale|cliffs|small|cuda] [--help]" >&2 && exit 2 ;;
+  *) echo "Usage: ./dev bench [sweep|memory|profile WORKLOAD|scale|cliffs|small|cuda] [--help]" >&2 && exit 2 ;;
 esac
 
 need_apt nlohmann-json3-dev
 packages=(numpy scipy "$PYBIND11")
-[[ $part != cliffs ]] || packages+=(torch)
+[[ $part != cliffs && $part != memory ]] || packages+=(torch)
 if [[ ${command[0]} == compare.py ]]; then
-  # JAX and TensorFlow are large, so they come only if they will run.
+  # The other peers are large, so they come only if they will run.
   peers="${command[*]} $*"
-  [[ $peers == *--peers* ]] || peers="jax tensorflow"
+  [[ $peers == *--peers* ]] || peers="jax tensorflow openvino opencv"
   packages+=(torch)
   [[ $peers != *jax* ]] || packages+=(jax)
   [[ $peers != *tensorflow* ]] || packages+=(tensorflow-cpu)
+  [[ $peers != *openvino* ]] || packages+=(openvino)
+  [[ $peers != *opencv* ]] || packages+=(opencv-python-headless)
   [[ $* != *--chart* ]] || packages+=(matplotlib)
 fi
 need_pip "${packages[@]}"
