@@ -69,7 +69,9 @@ def read(paths: list[Path] | None) -> tuple[np.ndarray, np.ndarray]:
     """The two images as [2, H, W, 3] from 0 to 1, and the left one's disparity."""
     if paths:
         left, right = (iio.imread(path) for path in paths[:2])
-        truth = np.load(paths[2]) if paths[2].suffix == ".npy" else iio.imread(paths[2])
+        # Left to choose, imageio may pick OpenCV, which reads a .pfm as whole numbers up to 255.
+        is_array = paths[2].suffix == ".npy"
+        truth = np.load(paths[2]) if is_array else iio.imread(paths[2], plugin="pillow")
     else:
         left, right, truth = skimage.data.stereo_motorcycle()
     if not left.shape[:2] == right.shape[:2] == truth.shape:
