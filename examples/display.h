@@ -1,4 +1,4 @@
-// A progress bar and a picture.
+// A progress bar and pictures.
 #pragma once
 
 #include <pullback/pullback.h>
@@ -18,17 +18,23 @@ inline void show_progress(int64_t step, int64_t steps, const pullback::Tensor& l
   std::fflush(stdout);
 }
 
+/// Writes an image [C, H, W], from 0 to 1, as a PNG. It has one channel or three.
+inline void write_picture(const pullback::Tensor& image, const std::string& path) {
+  using namespace pullback;
+  const std::vector<float> levels =
+      round(255 * permute_dims(clip(image, 0, 1), {1, 2, 0})).to_vector<float>();
+  const std::vector<unsigned char> bytes(levels.begin(), levels.end());
+  const auto length = [&](int axis) { return static_cast<int>(image.shape()[axis]); };
+  if (stbi_write_png(path.c_str(), length(2), length(1), length(0), bytes.data(), 0) == 0) {
+    throw RuntimeError("cannot write '", path, "'. Choose another place with --picture.");
+  }
+}
+
 /// Writes grey images [rows, columns, H, W], from 0 to 1, as one PNG at twice their size.
 inline void write_sheet(const pullback::Tensor& images, const std::string& path) {
   using namespace pullback;
   const Tensor doubled = interpolate(images, {2 * images.shape()[2], 2 * images.shape()[3]});
-  const Tensor framed = pad(clip(doubled, 0, 1), {{0, 0}, {0, 0}, {1, 1}, {1, 1}}, 1);
-  const std::vector<float> sheet =
-      round(255 * permute_dims(framed, {0, 2, 1, 3})).to_vector<float>();
-  const std::vector<unsigned char> bytes(sheet.begin(), sheet.end());
-  const int width = static_cast<int>(framed.shape()[1] * framed.shape()[3]);
-  const int height = static_cast<int>(bytes.size()) / width;
-  if (stbi_write_png(path.c_str(), width, height, 1, bytes.data(), width) == 0) {
-    throw RuntimeError("cannot write '", path, "'. Choose another place with --picture.");
-  }
+  const Tensor framed = pad(doubled, {{0, 0}, {0, 0}, {1, 1}, {1, 1}}, 1);
+  const int64_t width = framed.shape()[1] * framed.shape()[3];
+  write_picture(reshape(permute_dims(framed, {0, 2, 1, 3}), {1, -1, width}), path);
 }

@@ -3,6 +3,7 @@
 import gzip
 import os
 import re
+import runpy
 import subprocess
 import sys
 import time
@@ -80,6 +81,30 @@ def test_the_demo_names_a_damaged_file(demo, tmp_path, name, damage):
     result = run(*demo, "--steps", "0")
     assert result.returncode == 1
     assert str(path) in result.stderr
+
+
+def test_resnet_gives_pytorchs_probabilities_for_random_weights(tmp_path):
+    torch, iio = pytest.importorskip("torch"), pytest.importorskip("imageio.v3")
+    program = built("examples/resnet")
+    torch.manual_seed(0)
+    model = runpy.run_path(str(ROOT / "benchmarks/torch_networks.py"))["ResNet18"]()
+    with torch.no_grad():
+        model.fc.weight *= 20  # so that a few classes stand out
+        model(torch.randn(2, 3, 64, 64))  # which moves the running statistics
+    photograph = np.random.default_rng(0).integers(0, 256, (224, 230, 3), np.uint8)
+    iio.imwrite(tmp_path / "in.png", photograph)
+    pb.save(model.state_dict(), tmp_path / "weights")
+    (tmp_path / "names").write_text("".join(f"class {i}\n" for i in range(1000)))
+    files = ["--data", "in.png", "--weights", "weights", "--names", "names"]
+    printed = succeed(program, "--device", DEVICE, *files, cwd=tmp_path)
+
+    square = photograph[:, 3:-3]
+    x = torch.tensor((square / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]).float()
+    chances, classes = model.eval()(x.permute(2, 0, 1)[None])[0].detach().softmax(0).topk(5)
+    rows = np.array(re.findall(r"([\d.]+)%  class (\d+)", printed), float)
+    assert rows[:, 1].tolist() == classes.tolist()
+    np.testing.assert_allclose(rows[:, 0], 100 * chances, atol=0.01)  # two decimals are printed
+    np.testing.assert_array_equal(iio.imread(tmp_path / "resnet.png")[:, :224], square)
 
 
 def figures(name, folder, *arguments):
