@@ -1,6 +1,7 @@
 #include "ops/common/strided_slice.h"
 
 #include "core/elements.h"
+#include "autograd/host.h"
 #include "core/kernels/movement.h"
 #include "core/loop.h"
 #include "ops/common/support.h"
@@ -33,10 +34,10 @@ Array surrounded(const StridedSlice& slice, const Array& values, Scalar fill) {
   if (!only_margins) return out;
 
   const Array number = Array::full({}, fill, values.dtype(), values.device());
+  const Shape corner = unravel(slice.offset, whole);
   StridedSlice rest(whole);  // what is still to be filled, and the slice itself
   for (int axis = 0; axis < whole.rank(); ++axis) {
-    const int64_t first = slice.offset / slice.strides[axis] % whole[axis];
-    const int64_t end = first + slice.shape[axis];
+    const int64_t first = corner[axis], end = first + slice.shape[axis];
     fill_slice(out, StridedSlice(rest).narrow(axis, 0, first), number);
     fill_slice(out, StridedSlice(rest).narrow(axis, end, whole[axis] - end), number);
     rest.narrow(axis, first, slice.shape[axis]);

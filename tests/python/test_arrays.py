@@ -38,6 +38,15 @@ def test_pad_modes(mode, widths, device):
         np.testing.assert_array_equal(padded.numpy(), np.pad(a, widths, mode), strict=True)
 
 
+def test_gradients_of_large_slices_with_axes_of_length_one(device):
+    x = pb.ones((1, 3, 1, 300, 300), device=device, requires_grad=True)
+    (x[:, 1:2].sum() + 2 * x[:, 1:, :, 7:].sum()).backward()
+    expected = np.zeros(x.shape, np.float32)
+    expected[:, 1:2] += 1
+    expected[:, 1:, :, 7:] += 2
+    np.testing.assert_array_equal(x.grad.numpy(), expected)
+
+
 def test_large_slices_are_surrounded_by_the_fill(device):
     a = np.random.default_rng(0).normal(size=(3, 130, 200))
     x = pb.tensor(a, device=device, requires_grad=True)
@@ -63,7 +72,7 @@ def test_asarray_keeps_the_tape(device):
     assert w.grad.tolist() == [2, 2]
     assert pb.asarray([1, 2], device=device).dtype == pb.int64
     for obj in (w, [1.0]):
-        with pytest.raises(ValueError, match="asarray: .*copy"):
+        with pytest.raises(ValueError, match=r"asarray: .*copy"):
             pb.asarray(obj, dtype=pb.float64, copy=False)
 
 

@@ -64,7 +64,7 @@ def test_a_name_that_we_lack_is_still_absent():
     for name in [*_habits.SPELLINGS, "nonsense", "_private", ""]:
         assert not hasattr(X, name)
     assert not hasattr(pb, "cat")
-    with pytest.raises(AttributeError, match="has no attribute 'nonsense'$"):
+    with pytest.raises(AttributeError, match=r"has no attribute 'nonsense'$"):
         X.nonsense  # noqa: B018
 
 

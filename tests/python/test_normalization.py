@@ -72,6 +72,6 @@ def test_a_statistic_that_cannot_change_is_refused_only_in_training():
     x, mean = pb.tensor([[1.0], [5.0]]), pb.zeros(1)
     tracked = 2 * pb.tensor([2.0], requires_grad=True)
     for variance in (np.float32([4]), pb.from_dlpack(torch.full((1,), 4.0)), tracked):
-        with pytest.raises(RuntimeError, match="^batch_norm: training gives running_var a new"):
+        with pytest.raises(RuntimeError, match=r"^batch_norm: training gives running_var a new"):
             pb.batch_norm(x, mean, variance, training=True)
         assert pb.batch_norm(x, mean, variance, eps=0).tolist() == [[0.5], [2.5]]

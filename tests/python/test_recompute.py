@@ -189,5 +189,5 @@ def test_without_anything_tracked_it_is_a_plain_call():
 def test_bad_calls():
     with pytest.raises(TypeError, match="recompute: f must be a function"):
         pb.recompute(pb.ones(2))
-    with pytest.raises(TypeError, match="recompute: f must give a tensor.*dict"):
+    with pytest.raises(TypeError, match=r"recompute: f must give a tensor.*dict"):
         pb.recompute(lambda a: {"y": a}, pb.ones(2))
