@@ -110,6 +110,44 @@ bool tried_winograd(const Pass& pass, const T* image, const T* weight, const T* 
   return false;
 }
 
+/// The direct method, on a dense copy of the weights that the pass finds by strides.
+template <class T>
+void pack_and_convolve(Pass pass, const T* image, const T* weight, const T* bias, T* result) {
+  std::vector<int64_t> taps;
+  for (int64_t z = 0; z < pass.z.taps; ++z) {
+    for (int64_t y = 0; y < pass.y.taps; ++y) {
+      for (int64_t x = 0; x < pass.x.taps; ++x)
+        taps.push_back(pass.z.weight_offset(z) + pass.y.weight_offset(y) + pass.x.weight_offset(x));
+    }
+  }
+  // The copy swaps inputs and outputs, so it goes by squares whose cache lines all stay in use.
+  constexpr int64_t side = 16;
+  constexpr double ns_per_weight = 1;
+  const int64_t row = pass.inputs * pass.taps(), strips = ceil_div(pass.outputs, side);
+  const Scratch<T> packed(pass.groups * pass.outputs * row);
+  const auto pack_strip = [&](int64_t i) {
+    const int64_t group = i / strips, step = pass.weight_input_stride;
+    const Range outputs = nth_part(pass.outputs, strips, i % strips);
+    for (int64_t first = 0; first < pass.inputs; first += side) {
+      const int64_t count = std::min(side, pass.inputs - first), pitch = pass.taps();
+      for (int64_t o = outputs.begin; o < outputs.end; ++o) {
+        const T* from = weight + group * pass.weight_group_stride + o * pass.weight_output_stride +
+                        first * step;
+        T* to = packed + (group * pass.outputs + o) * row + first * pitch;
+        for (const int64_t tap : taps) {
+          for (int64_t c = 0; c < count; ++c) to[c * pitch] = from[c * step + tap];
+          ++to;
+        }
+      }
+    }
+  };
+  parallel_each(pass.groups * strips, ns_per_weight * static_cast<double>(side * row), pack_strip);
+  pass.weight_input_stride = pass.taps();
+  pass.weight_output_stride = row;
+  pass.weight_group_stride = pass.outputs * row;
+  convolve_directly<T>(pass, image, packed, bias, result);
+}
+
 template <class T>
 void image_gradient(const Conv& k, const T* weight, const T* cotangent, const T* bias, T* result) {
   Pass transposed = forward_pass(k);
@@ -132,7 +170,7 @@ void image_gradient(const Conv& k, const T* weight, const T* cotangent, const T*
 
   std::optional<bool> weight_is_finite;
   const auto directly = [&](const Pass& pass) {
-    convolve_directly(pass, cotangent, weight, bias, result);
+    pack_and_convolve(pass, cotangent, weight, bias, result);
   };
   each_pass(transposed, zs, ys, xs, [&](const Pass& pass) {
     if (tried_winograd(pass, cotangent, weight, bias, result)) return;
@@ -150,7 +188,9 @@ void weight_gradient(const Pass& pass, const T* image, const T* cotangent, T* re
   if constexpr (std::is_same_v<T, float>) {
     if (weight_gradient_by_winograd(pass, image, cotangent, result)) return;
   }
-  weight_gradient_directly(pass, image, cotangent, result);
+  weight_gradient_directly(pass, image, cotangent, result, Sharing::allowed);
+  if (all_finite(result, pass.groups * pass.weight_group_stride)) return;
+  weight_gradient_directly(pass, image, cotangent, result, Sharing::forbidden);
 }
 
 }  // namespace

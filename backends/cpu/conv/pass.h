@@ -50,11 +50,17 @@ struct Pass {
 
 inline constexpr double ns_per_multiply_add = 0.02;
 
-/// The direct method, which does every multiplication in the formula. `bias` may be null.
+/// Whether taps may share their copies of the image. The weight's gradient then has extra terms,
+/// each a pixel times 0, which are harmless only if that pixel is finite.
+enum class Sharing { allowed, forbidden };
+
+/// The direct method, which does every multiplication in the formula. The weight must be dense, and
+/// `bias` may be null.
 template <class T>
 void convolve_directly(const Pass& pass, const T* image, const T* weight, const T* bias, T* result);
 template <class T>
-void weight_gradient_directly(const Pass& pass, const T* image, const T* cotangent, T* gradient);
+void weight_gradient_directly(const Pass& pass, const T* image, const T* cotangent, T* gradient,
+                              Sharing sharing);
 
 /// Winograd's method. These return false, and the result is still to be computed, if the method
 /// does not suit the pass or if it met a value that is not finite.

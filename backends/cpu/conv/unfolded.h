@@ -1,7 +1,7 @@
 // Unfolds the image that a band of the result reads, so that convolution is a matrix product.
 //
-// im2col would copy the image once for each tap. Here it is copied only once for each tap along x
-// and z. A copy's rows are as long as the band's, so the taps along y read it some rows further on.
+// im2col would copy the image once for each tap. Here the taps along y read one copy, some rows
+// further on. The taps along x can share copies likewise, if rows are given a few more columns.
 #pragma once
 
 #include <numeric>
@@ -11,19 +11,34 @@
 
 namespace pullback::cpu {
 
-/// A box of the result's pixels, in the order [rows, slices, columns]. Small images thus lie side
-/// by side, and fill whole vectors.
-struct Band {
-  int64_t width() const { return slices.size() * columns.size(); }
-  int64_t pixels() const { return rows.size() * width(); }
+/// Which copy each tap along x reads. Tap t reads copy t % copies, from column t / copies * shift.
+struct ColumnCopies {
+  static ColumnCopies one_per_tap(const Window& x) { return {x.taps, 0, 0}; }
+  static ColumnCopies shared(const Window& x) {
+    const int64_t divisor = std::gcd(x.stride, x.dilation), shift = x.dilation / divisor;
+    const int64_t copies = std::min(x.stride / divisor, x.taps);
+    return {copies, shift, (x.taps - 1) / copies * shift};
+  }
 
-  Range slices, rows, columns;
+  int64_t copies, shift;
+  int64_t margin;  // the columns that this adds to each row, whose results are dropped
 };
 
-/// A pass's pixels, cut into nearly equal bands of at most `target` pixels.
+/// A box of the result's pixels, in the order [rows, slices, columns and margin]. Small images thus
+/// lie side by side, and fill whole vectors.
+struct Band {
+  int64_t line() const { return columns.size() + margin; }
+  int64_t width() const { return slices.size() * line(); }
+  int64_t pixels() const { return rows.size() * width() - margin; }
+
+  Range slices, rows, columns;
+  int64_t margin;
+};
+
+/// A pass's pixels, cut into nearly equal bands of at most `target` pixels, not counting margins.
 class Bands {
  public:
-  Bands(const Pass& pass, int64_t target) : pass_(pass) {
+  Bands(const Pass& pass, int64_t target, ColumnCopies copies) : copies(copies), pass_(pass) {
     // A band of one long row would unfold as many rows as it has taps.
     const int64_t min_rows = std::min({pass.y.taps, pass.y.out, int64_t{4}});
     column_parts_ = ceil_div(pass.x.out, target / std::max<int64_t>(min_rows, 1));
@@ -37,8 +52,10 @@ class Bands {
   Band operator[](int64_t i) const {
     return {nth_part(pass_.slices(), slice_parts_, i / column_parts_ / row_parts_),
             nth_part(pass_.y.out, row_parts_, i / column_parts_ % row_parts_),
-            nth_part(pass_.x.out, column_parts_, i % column_parts_)};
+            nth_part(pass_.x.out, column_parts_, i % column_parts_), copies.margin};
   }
+
+  const ColumnCopies copies;
 
  private:
   const Pass& pass_;
@@ -53,10 +70,12 @@ int64_t spread_pitch(int64_t size) {
   return (ceil_div(size + lanes<T>, line) | 1) * line;
 }
 
-/// One term of a window's sum: the offsets of its weight, and of the band's pixels that it reads.
-struct Term {
-  int64_t weight, pixels;
-};
+/// Hides the zero from the compiler, which would otherwise call memset for a vector or two.
+template <class T>
+PULLBACK_INLINE void store_zeros(T* to) {
+  store(to, Vec<T>{});
+  asm("");
+}
 
 /// Kernels may read this many vectors past the end of a band.
 inline constexpr int max_tile_vectors = 8;
@@ -64,16 +83,18 @@ inline constexpr int max_tile_vectors = 8;
 template <class T>
 class UnfoldedBand {
  public:
-  /// Makes room for `channels` channels of any band up to the size of `largest`.
-  UnfoldedBand(const Pass& pass, const Band& largest, int64_t channels)
+  /// Makes room for `channels` channels of any of the bands.
+  UnfoldedBand(const Pass& pass, const Bands& bands, int64_t channels)
       : pass_(pass),
+        x_(bands.copies),
         channels_(channels),
-        pitch_(spread_pitch<T>(lay_out_rows(largest.rows.size()) * largest.width())),
-        data_(channels * pass.z.taps * pass.x.taps * pitch_ + max_tile_vectors * lanes<T>) {}
+        pitch_(spread_pitch<T>(lay_out_rows(bands[0].rows.size()) * bands[0].width())),
+        data_(channels * pass.z.taps * x_.copies * pitch_ + max_tile_vectors * lanes<T>) {}
 
   const T* data() const { return data_; }
-  /// The terms in the order [channel, z tap, y tap, x tap].
-  const Term* terms() const { return terms_.data(); }
+  /// For each term of a window's sum, the offset in `data` of what it reads for the band's first
+  /// pixel. The terms are in the order [channel, z tap, y tap, x tap].
+  const int64_t* terms() const { return terms_.data(); }
 
   void move_to(int64_t group, const Band& band) {
     if (band.width() != band_.width()) list_terms(band.width());
@@ -133,34 +154,31 @@ class UnfoldedBand {
 
   void list_terms(int64_t width) {
     const Pass& p = pass_;
-    terms_.resize(channels_ * p.taps());
-    Term* term = terms_.data();
-    for (int64_t c = 0; c < channels_; ++c) {
-      for (int64_t tz = 0; tz < p.z.taps; ++tz) {
-        for (int64_t ty = 0; ty < p.y.taps; ++ty) {
-          const int64_t weight =
-              c * p.weight_input_stride + p.z.weight_offset(tz) + p.y.weight_offset(ty);
-          for (int64_t tx = 0; tx < p.x.taps; ++tx) {
-            const int64_t copy = (c * p.z.taps + tz) * p.x.taps + tx;
-            *term++ = {weight + p.x.weight_offset(tx),
-                       copy * pitch_ + first_row_of_tap_[ty] * width};
-          }
+    terms_.clear();
+    for (int64_t tz = 0; tz < p.z.taps; ++tz) {
+      for (int64_t ty = 0; ty < p.y.taps; ++ty) {
+        for (int64_t tx = 0; tx < p.x.taps; ++tx) {
+          const int64_t copy = tz * x_.copies + tx % x_.copies, column = tx / x_.copies * x_.shift;
+          terms_.push_back(copy * pitch_ + first_row_of_tap_[ty] * width + column);
         }
       }
     }
+    const int64_t taps = p.taps(), channel_pitch = p.z.taps * x_.copies * pitch_;
+    terms_.resize(channels_ * taps);
+    for (int64_t i = taps; i < channels_ * taps; ++i) terms_[i] = terms_[i - taps] + channel_pitch;
   }
 
   /// Stores whole vectors, in rising order, so what spills past a line is overwritten by the next.
   template <class Read>
   void copy_lines(const T* image, Range channels, const Read& read) const {
     const Window x = pass_.x;
-    const int64_t columns = band_.columns.size(), pitch = pitch_;
+    const int64_t columns = band_.line(), pitch = pitch_;
     const int64_t lines = std::ssize(image_rows_) * band_.slices.size();
     T* copy = data_;
     for (int64_t c = channels.begin; c < channels.end; ++c) {
       for (int64_t tz = 0; tz < pass_.z.taps; ++tz) {
         const int64_t* sources = lines_.data() + tz * lines;
-        for (int64_t tx = 0; tx < x.taps; ++tx, copy += pitch) {
+        for (int64_t tx = 0; tx < x_.copies; ++tx, copy += pitch) {
           const int64_t left = band_.columns.begin * x.stride - x.padding + tx * x.dilation;
           const Range real = inside(left, x.stride, columns, x.in);
           const int64_t start = c * pass_.image_channel_stride() + left + real.begin * x.stride;
@@ -182,20 +200,15 @@ class UnfoldedBand {
     }
   }
 
-  /// Hides the zero from the compiler, which would otherwise call memset for a vector or two.
-  PULLBACK_INLINE static void store_zeros(T* to) {
-    store(to, Vec<T>{});
-    asm("");
-  }
-
   const Pass& pass_;
+  ColumnCopies x_;
   int64_t channels_;
   std::vector<int64_t> image_rows_;  // of each row of a copy, counted from the band's first
   std::vector<int64_t> first_row_of_tap_;
   int64_t pitch_;  // from one copy to the next
   Scratch<T> data_;
   Band band_{};
-  std::vector<Term> terms_;
+  std::vector<int64_t> terms_;
   std::vector<int64_t> lines_;  // each [z tap, row, slice]'s offset in the image; -1 for padding
 };
 

@@ -118,10 +118,11 @@ bool suits(const Pass& pass) {
 // ---- The products ----
 
 /// results[tile, output] = the sum over the inputs of pixels[tile, input] * weights[input, output],
-/// for `Rows` tiles. `stride` is the distance between two vectors of one tile.
+/// for `Rows` tiles. `stride` is the distance between two vectors of one tile. The hardware does
+/// not foresee such steps, so this prefetches the same tiles of the next component, `ahead`.
 template <int Rows, int Vectors>
 [[gnu::noinline]] void multiply_tiles(const Floats* pixels, const Floats* weights, int64_t inputs,
-                                      int64_t stride, Floats* results) {
+                                      int64_t stride, int64_t ahead, Floats* results) {
   Floats sums[Rows][Vectors] = {};
   const auto add_input = [&](int lane) __attribute__((always_inline)) {
     const float* column = reinterpret_cast<const float*>(pixels) + lane;
@@ -134,7 +135,7 @@ template <int Rows, int Vectors>
   };
   for (; inputs > 0; inputs -= width, pixels += stride) {
     const int count = static_cast<int>(std::min<int64_t>(inputs, width));
-    __builtin_prefetch(weights + 128);
+    prefetch<l2_cache>(pixels + ahead, Rows);
 #pragma GCC unroll 1
     for (int lane = 0; lane < count; ++lane) add_input(lane);
   }
@@ -238,9 +239,9 @@ class Worker {
     with_count<panel_vectors>(vectors_of(panel), [&]<int Vectors>(Int<Vectors>) {
       for (int i = 0; i < components; ++i) {
         each_row_tile<register_rows>(tiles_, [&]<int Rows>(int64_t tile, Int<Rows>) {
-          multiply_tiles<Rows, Vectors>(pixels + i * plan_.pixels_pitch + tile,
-                                        weights + i * plan_.weights_pitch, plan_.inputs, stride,
-                                        outputs_ + i * plan_.outputs_pitch + tile);
+          multiply_tiles<Rows, Vectors>(
+              pixels + i * plan_.pixels_pitch + tile, weights + i * plan_.weights_pitch,
+              plan_.inputs, stride, plan_.pixels_pitch, outputs_ + i * plan_.outputs_pitch + tile);
         });
       }
     });
@@ -440,8 +441,9 @@ bool convolve(const Pass& pass, const float* image, const float* weight, const f
             [&](Worker& worker, Floats* pixels, int64_t group, int64_t band) {
               worker.move_to(group, band);
               worker.transform_pixels(image, {0, plan.input_vectors}, pixels);
-              for (int64_t panel = 0; panel < plan.panels; ++panel)
+              for (int64_t panel = 0; panel < plan.panels; ++panel) {
                 worker.convolve(pixels, weights_of(group, panel), panel, bias, result);
+              }
             });
   return tasks.all_finite;
 }
@@ -479,9 +481,10 @@ bool weight_gradient(const Pass& pass, const float* image, const float* cotangen
                 for (int64_t band = bands.begin; band < bands.end; ++band) {
                   worker.move_to(group, band);
                   worker.transform_pixels(image, {0, plan.input_vectors}, pixels);
-                  for (int64_t panel = 0; panel < plan.panels; ++panel)
+                  for (int64_t panel = 0; panel < plan.panels; ++panel) {
                     worker.accumulate(pixels, cotangent, panel, sums_of(panel),
                                       first_overwrites(band == bands.begin));
+                  }
                 }
                 for (int64_t panel = 0; panel < plan.panels; ++panel)
                   worker.store_weight_gradient(sums_of(panel), panel, partials + part * size);
