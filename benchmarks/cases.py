@@ -253,7 +253,9 @@ def make_inputs(case: Case) -> tuple[list[Array], list[Array]]:
         pixels = np.stack(np.indices(space, np.float32)[::-1], -1)
         flow = off_kinks(make_warp(case, random)) - pixels
         scale = 2 / np.array(space[::-1], np.float32)
-        return [data, flow], [normal(*case.shape), (pixels + 0.5) * scale - 1, scale]
+        # With the contrast of a photograph, the loss does not magnify the coordinates' rounding.
+        source, target = data / 10, normal(*case.shape) / 10
+        return [source, flow], [target, (pixels + 0.5) * scale - 1, scale]
     return [data, *(normal(*shape) for shape in case.operands)], []
 
 

@@ -18,6 +18,7 @@
 #include "core/kernels/lrn.h"
 #include "core/kernels/matmul.h"
 #include "core/kernels/movement.h"
+#include "core/kernels/norm.h"
 #include "core/kernels/normalization.h"
 #include "core/kernels/optimizers.h"
 #include "core/kernels/point_cloud.h"
@@ -37,14 +38,15 @@
   PULLBACK_LRN_KERNELS(X)           \
   PULLBACK_MATMUL_KERNELS(X)        \
   PULLBACK_MOVEMENT_KERNELS(X)      \
+  PULLBACK_NORM_KERNELS(X)          \
   PULLBACK_NORMALIZATION_KERNELS(X) \
   PULLBACK_OPTIMIZERS_KERNELS(X)    \
   PULLBACK_POINT_CLOUD_KERNELS(X)   \
+  PULLBACK_POOLING_KERNELS(X)       \
   PULLBACK_REDUCE_KERNELS(X)        \
   PULLBACK_RESIZE_KERNELS(X)        \
   PULLBACK_SAMPLING_KERNELS(X)      \
-  PULLBACK_SOFTMAX_KERNELS(X)       \
-  PULLBACK_POOLING_KERNELS(X)
+  PULLBACK_SOFTMAX_KERNELS(X)
 
 namespace pullback {
 

@@ -77,15 +77,34 @@ struct Operands {
   /// that may have the shape of `out`, and are summed here over the axes that were broadcast.
   template <class GradA, class GradB>
   Tensor record(const char* name, Array out, GradA grad_a, GradB grad_b) const {
-    auto rule = [grad_a = std::move(grad_a), grad_b = std::move(grad_b), a_shape = a.shape(),
-                 b_shape = b.shape()](const Tensor& g, Needed needed) {
+    auto rule = [grad_a = std::move(grad_a), grad_b = std::move(grad_b)](const Tensor& g,
+                                                                         Needed needed) {
       Gradients gradients(2);
-      if (needed[0]) gradients[0] = sum_to(grad_a(g), a_shape);
-      if (needed[1]) gradients[1] = sum_to(grad_b(g), b_shape);
+      if (needed[0]) gradients[0] = grad_a(g);
+      if (needed[1]) gradients[1] = grad_b(g);
       return gradients;
     };
-    Tensor y = pullback::record(name, std::move(out), {a, b}, std::move(rule));
+    // Shapes would be most of a small step's memory, so the rule holds them only if it needs them.
+    const auto is_stretched = [&](const Tensor& x) {
+      return x.requires_grad() && x.shape() != out.shape();
+    };
+    const bool sums = is_stretched(a) || is_stretched(b);
+    Tensor y = sums ? pullback::record(name, std::move(out), {a, b}, summed(std::move(rule)))
+                    : pullback::record(name, std::move(out), {a, b}, std::move(rule));
     return y.dtype() == precision.result ? y : precision.out(y);
+  }
+
+  /// `rule`, with each gradient summed to the shape of its operand.
+  template <class Rule>
+  auto summed(Rule rule) const {
+    return [rule = std::move(rule), shapes = std::array{a.shape(), b.shape()}](const Tensor& g,
+                                                                               Needed needed) {
+      Gradients gradients = rule(g, needed);
+      for (size_t i = 0; i < shapes.size(); ++i) {
+        if (needed[i]) gradients[i] = sum_to(gradients[i], shapes[i]);
+      }
+      return gradients;
+    };
   }
 
   Precision precision;

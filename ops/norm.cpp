@@ -5,9 +5,11 @@
 #include <bit>
 #include <cmath>
 
+#include "core/kernels/norm.h"
 #include "ops/common/reduction.h"
 #include "pullback/elementwise.h"
 #include "pullback/network.h"
+#include "pullback/transforms.h"
 
 namespace pullback {
 namespace {
@@ -84,6 +86,37 @@ Tensor divided_norm(const Tensor& x, const Axes& axis, bool keepdims, double ord
   return divisor == 1 ? result : result / divisor;
 }
 
+Tensor composed_normalize(const Tensor& x, const NormalizeOptions& options) {
+  // The norm may overflow, but for p >= 1 the norm over the number of elements cannot. That number
+  // is rounded up to a power of two, so that dividing by it is exact.
+  constexpr bool keepdims = true;
+  const auto count = static_cast<std::uint64_t>(ReductionShapes(x, options.dim, keepdims).count);
+  const double divisor = options.p >= 1 ? static_cast<double>(std::bit_ceil(count)) : 1;
+  const Tensor divided = divided_norm(x, options.dim, keepdims, options.p, divisor);
+  return x / maximum(divided, options.eps / divisor) / divisor;
+}
+
+/// The result and its gradient are one kernel each, and higher derivatives are composed.
+Tensor fused_normalize(const Tensor& x, const NormalizeOptions& options) {
+  const int axis = checked_axis(options.dim, x);
+  const auto run_kernel = [x, axis, eps = options.eps](const Tensor& g) {
+    return compute(x.shape(), x.dtype(), {&x.array()}, [&](void* out) {
+      return kernel::Normalize{
+          axis_view(x.shape(), axis, axis + 1), eps, static_cast<const float*>(x.array().data()),
+          static_cast<const float*>(data_or_null(g)), static_cast<float*>(out)};
+    });
+  };
+  const auto composed_gradient = [options](const Tensor& g, const Tensor& at) {
+    return vjp([&](const Tensor& y) { return composed_normalize(y, options); }, {at}).pull(g)[0];
+  };
+  return record("normalize", run_kernel(none), {x}, [=](const Tensor& g, Needed) {
+    const auto rule = [=](const Tensor& h, Needed) {
+      return vjp(composed_gradient, {g, x}).pull(h);
+    };
+    return Gradients{record("normalize_grad", run_kernel(g), {g, x}, rule)};
+  });
+}
+
 }  // namespace
 
 Tensor vector_norm(const Tensor& x, const Axes& axis, bool keepdims, double ord) {
@@ -116,14 +149,8 @@ Tensor normalize(const Tensor& input, const NormalizeOptions& options) {
   check_finite("eps", options.eps);
   const Precision precision = Precision::real(input);
   const Tensor x = precision.in(input);
-
-  // The norm may overflow, but for p >= 1 the norm over the number of elements cannot. That number
-  // is rounded up to a power of two, so that dividing by it is exact.
-  constexpr bool keepdims = true;
-  const auto count = static_cast<std::uint64_t>(ReductionShapes(x, options.dim, keepdims).count);
-  const double divisor = options.p >= 1 ? static_cast<double>(std::bit_ceil(count)) : 1;
-  const Tensor divided = divided_norm(x, options.dim, keepdims, options.p, divisor);
-  return precision.out(x / maximum(divided, options.eps / divisor) / divisor);
+  const bool has_kernel = options.p == 2 && x.dtype() == DType::float32 && x.size() > 0;
+  return precision.out(has_kernel ? fused_normalize(x, options) : composed_normalize(x, options));
 }
 
 }  // namespace pullback

@@ -2,6 +2,7 @@
 // common pattern of strides along a row has a loop of its own, which the compiler vectorises.
 #include "backends/cpu/common/strided_loop.h"
 #include "backends/cpu/common/vector_pow.h"
+#include "backends/cpu/common/vector_sin.h"
 #include "core/kernels/movement.h"
 
 namespace pullback::cpu {
@@ -14,9 +15,9 @@ constexpr bool is_one_of = (std::is_same_v<Op, Others> || ...);
 
 /// Whether the formula takes a few instructions on floats, and no call of the maths library.
 template <class Op>
-constexpr bool is_simple =
-    !HasVectorForm<Op, float, Floats, Floats> &&
-    !is_one_of<Op, op::pow, op::pow_grad, op::atan2, op::floor_divide, op::remainder>;
+constexpr bool is_simple = !HasVectorForm<Op, float, Floats, Floats> &&
+                           !is_one_of<Op, op::pow, op::pow_grad, op::sin_grad, op::cos_grad,
+                                      op::atan2, op::floor_divide, op::remainder>;
 
 /// Each stride on the last axis is 1, or 0 for an operand that is broadcast along the row.
 template <class Op, class T>
@@ -38,6 +39,12 @@ void binary_row(const Binary& k, const void* first, const void* second, int64_t 
       store(out + i, exponent * power * g.load(i, left), left);
     };
     pow_row({b, stride_b}, T(f.factor - 1), size, emit);
+  } else if constexpr (is_one_of<Op, op::sin_grad, op::cos_grad> && std::is_same_v<T, float>) {
+    constexpr bool of_sine = std::is_same_v<Op, op::sin_grad>;
+    const auto emit = [g = FloatRow{a, stride_a}, out](int64_t i, Floats y, auto count) {
+      store(out + i, (of_sine ? y : -y) * g.load(i, count), count);
+    };
+    wave_row<of_sine ? Wave::cosine : Wave::sine>({b, stride_b}, size, emit);
   } else if constexpr (HasVectorForm<Op, T, Floats, Floats>) {
     const FloatRow g{a, stride_a}, x{b, stride_b};
     for (int64_t i = 0; i < size; i += lanes<T>)

@@ -1,13 +1,17 @@
 // Elementwise functions of one array. Those without a vector form are plain loops, which the
 // compiler vectorises unless they call the maths library.
-#include "backends/cpu/common/vector_forms.h"
+#include "backends/cpu/common/vector_sin.h"
 
 namespace pullback::cpu {
 namespace {
 
 template <class Op, class T, class Result>
 void unary_row(Op f, const T* __restrict in, Result* __restrict out, int64_t size) {
-  if constexpr (HasVectorForm<Op, T, Floats>) {
+  constexpr bool is_sine = std::is_same_v<Op, op::sin>;
+  if constexpr (std::is_same_v<T, float> && (is_sine || std::is_same_v<Op, op::cos>)) {
+    const auto emit = [out](int64_t i, Floats y, auto count) { store(out + i, y, count); };
+    wave_row<is_sine ? Wave::sine : Wave::cosine>({in, 1}, size, emit);
+  } else if constexpr (HasVectorForm<Op, T, Floats>) {
     for (int64_t i = 0; i < size; i += lanes<T>)
       store(out + i, vector_form(f, load(in + i, size - i)), size - i);
   } else {

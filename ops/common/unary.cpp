@@ -21,6 +21,8 @@ Tensor FusedGradient::operator()(const Tensor& g, const Tensor& saved) const {
     return kernel::Binary{op, g.dtype(), loop, g.array().data(), second, data, constants};
   });
 
+  if (!is_recording()) return constant(name, std::move(out), {g, saved});
+
   const Tensor at = curvature != nullptr ? saved : saved.detach();
   auto rule = [self = *this, g = saved_for(at, g), at](const Tensor& h, Needed needed) {
     return Gradients{needed[0] ? self(h, at) : none,

@@ -47,6 +47,8 @@ struct Wide {
     const Vec<double> both = parts == 1 ? part[0] : part[0] + part[parts - 1];
     return fold_lanes(both, std::plus())[0];
   }
+  /// That sum in every lane.
+  PULLBACK_INLINE Wide across_lanes() const { return all(sum()); }
 
   PULLBACK_INLINE Wide operator+(const Wide& b) const {
     return make([&](int i) { return part[i] + b.part[i]; });

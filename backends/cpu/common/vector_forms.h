@@ -37,43 +37,16 @@ PULLBACK_INLINE Floats as_floats(Doubles low, Doubles high) {
   return __builtin_convertvector(bits_as<Vec<double, lanes<float>>>(std::array{low, high}), Floats);
 }
 
-// ---- Sine and cosine ----
-
-enum class Wave { sine, cosine };
-
-/// Up to here, the multiple of pi that `vector_wave` subtracts has at most 23 bits.
-inline constexpr float max_reduced_angle = 0x1p23F;
-
-template <Wave wave>
-[[gnu::noinline]] Floats redo_huge_angles(Floats x, Floats result) {
-  for (int i = 0; i < lanes<float>; ++i) {
-    if (std::fabs(x[i]) < max_reduced_angle) continue;
-    result[i] = wave == Wave::sine ? std::sin(x[i]) : std::cos(x[i]);
+/// Consecutive floats or, with a stride of 0, one float repeated.
+struct FloatRow {
+  /// A vector from element i on, with at most `count` elements.
+  PULLBACK_INLINE Floats load(int64_t i, int64_t count) const {
+    return stride == 0 ? broadcast(*data) : cpu::load(data + i, count);
   }
-  return result;
-}
 
-/// Writes x, plus pi / 2 for the cosine, as n pi + r. The result is (-1)^n sin(r), by its series.
-/// Working in float64 keeps r accurate near each zero, and the result within [-1, 1].
-template <Wave wave>
-PULLBACK_INLINE Floats vector_wave(Floats x) {
-  const auto formula = [](Doubles angle) {
-    // pi in two parts, of which the first has 29 bits, so that its multiples are exact.
-    constexpr double pi_high = 0x1.921fb54p1, pi_low = 1.984187159361081e-9;
-    constexpr double shift = FloatFormat<double>::integer_shift;
-    constexpr double phase = wave == Wave::sine ? 0 : 0.5;
-    constexpr std::array series{1.0,          -1. / 6,          1. / 120,          -1. / 5040,
-                                1. / 362'880, -1. / 39'916'800, 1. / 6'227'020'800};
-    const Doubles shifted_n = angle * std::numbers::inv_pi + phase + shift;
-    const Doubles multiple = shifted_n - shift - phase;
-    const Doubles r = angle - multiple * pi_high - multiple * pi_low;
-    const auto sign = bits_as<Vec<uint64_t>>(shifted_n) << 63;
-    return bits_as<Doubles>(bits_as<Vec<uint64_t>>(r * polynomial(r * r, series)) ^ sign);
-  };
-  const Floats result = as_floats(formula(half_as_doubles<0>(x)), formula(half_as_doubles<1>(x)));
-  const Floats limit = broadcast(max_reduced_angle);
-  return VectorRounding::all_between(x, -limit, limit) ? result : redo_huge_angles<wave>(x, result);
-}
+  const float* data;
+  int64_t stride;
+};
 
 // ---- The parts of the activations ----
 
@@ -100,8 +73,6 @@ struct VectorMath {
 
 PULLBACK_INLINE Floats vector_form(op::exp, Floats x) { return vector_exp(x); }
 PULLBACK_INLINE Floats vector_form(op::log, Floats x) { return vector_log(x); }
-PULLBACK_INLINE Floats vector_form(op::sin, Floats x) { return vector_wave<Wave::sine>(x); }
-PULLBACK_INLINE Floats vector_form(op::cos, Floats x) { return vector_wave<Wave::cosine>(x); }
 PULLBACK_INLINE Floats vector_form(op::sigmoid, Floats x) { return VectorMath::logistic(x); }
 PULLBACK_INLINE Floats vector_form(op::silu, Floats x) { return VectorMath::logistic(x) * x; }
 PULLBACK_INLINE Floats vector_form(op::gelu, Floats x) { return VectorMath::normal_cdf(x) * x; }
@@ -126,12 +97,6 @@ PULLBACK_INLINE Floats vector_form(op::softplus f, Floats x) {
 
 // ---- Their gradients ----
 
-PULLBACK_INLINE Floats vector_form(op::sin_grad, Floats g, Floats x) {
-  return vector_wave<Wave::cosine>(x) * g;
-}
-PULLBACK_INLINE Floats vector_form(op::cos_grad, Floats g, Floats x) {
-  return -vector_wave<Wave::sine>(x) * g;
-}
 PULLBACK_INLINE Floats vector_form(op::gelu_grad, Floats g, Floats x) {
   return (VectorMath::normal_cdf(x) + VectorMath::normal_pdf(x) * x) * g;
 }

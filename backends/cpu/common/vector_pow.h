@@ -6,17 +6,6 @@
 
 namespace pullback::cpu {
 
-/// Consecutive floats or, with a stride of 0, one float repeated.
-struct FloatRow {
-  /// A vector from element i on, with at most `count` elements.
-  PULLBACK_INLINE Floats load(int64_t i, int64_t count) const {
-    return stride == 0 ? broadcast(*data) : cpu::load(data + i, count);
-  }
-
-  const float* data;
-  int64_t stride;
-};
-
 /// log2(2^n (1 + f)), by a minimax fit that is within a relative 4e-12.
 PULLBACK_INLINE Doubles log2_of_parts(Doubles n, Doubles f) {
   constexpr std::array fit{2.88539008179013, 0.961796673317135, 0.577083588772096,
