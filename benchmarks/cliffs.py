@@ -63,6 +63,9 @@ def main() -> None:
     ]
     for name, shapes in ("1000x1000 @ 100x1000x2", broadcast), ("100,000 of 3x3 @ 3x1", tiny):
         pairs.append((name, with_backward(product, *shapes), "PyTorch", in_torch(product, *shapes)))
+    search = (1, 1, 300, 300), (1, 1, 292, 292)
+    convolutions = with_backward(pb.conv2d, *search), "PyTorch", in_torch(torch.conv2d, *search)
+    pairs.append(("`conv2d` of 300x300 with a window of 292x292", *convolutions))
 
     # PyTorch runs last, because its idle threads would slow what follows.
     ours = [best_time(step) for _, step, _, _ in pairs]

@@ -136,22 +136,12 @@ PyObject* getter(PyObject* self, void*) {
 
 Shape get_shape(const TensorObject& x) { return x.current().shape(); }
 int get_ndim(const TensorObject& x) { return x.current().rank(); }
+int64_t get_size(const TensorObject& x) { return x.current().size(); }
 DType get_dtype(const TensorObject& x) { return x.current().dtype(); }
 Device get_device(const TensorObject& x) { return x.current().device(); }
 bool get_requires_grad(const TensorObject& x) { return x.current().requires_grad(); }
 bool get_is_parameter(const TensorObject& x) { return x.parameter && !x.parameter.is_buffer(); }
 Tensor get_grad(const TensorObject& x) { return x.parameter ? x.parameter.grad() : none; }
-
-py::object from_habits_module(const char* name) {
-  return py::module_::import("pullback._habits").attr(name);
-}
-
-PyObject* get_size(PyObject* self, void*) {
-  return python_result([&] {
-    static const py::handle size_type = from_habits_module("Size").release();
-    return size_type(value_of(self).size());
-  });
-}
 
 /// The usual lookup, with our spelling in the error for a name of PyTorch's.
 PyObject* get_attribute(PyObject* self, PyObject* name) {
@@ -161,8 +151,9 @@ PyObject* get_attribute(PyObject* self, PyObject* name) {
   if (PyUnicode_GET_LENGTH(name) == 0 || PyUnicode_READ_CHAR(name, 0) == '_') return nullptr;
   PyErr_Clear();
   return python_result([&] {
-    py::set_error(PyExc_AttributeError, from_habits_module("missing_attribute")(
-                                            "'pullback.Tensor' object", py::handle(name)));
+    py::set_error(PyExc_AttributeError,
+                  py::module_::import("pullback._habits")
+                      .attr("missing_attribute")("'pullback.Tensor' object", py::handle(name)));
     return py::object();
   });
 }
@@ -207,7 +198,7 @@ int set_grad(PyObject* self, PyObject* value, void*) {
 PyGetSetDef attributes[] = {
     {"shape", getter<get_shape>, nullptr, "The length of each axis, as a tuple."},
     {"ndim", getter<get_ndim>, nullptr, "The number of axes."},
-    {"size", get_size, nullptr, "The number of elements."},
+    {"size", getter<get_size>, nullptr, "The number of elements."},
     {"dtype", getter<get_dtype>, nullptr, "The type of the elements, as a `DType`."},
     {"device", getter<get_device>, nullptr, "Where the elements are: 'cpu', 'cuda' or 'cuda:N'."},
     {"requires_grad", getter<get_requires_grad>, set_requires_grad,

@@ -18,7 +18,6 @@
 #include "core/kernels/lrn.h"
 #include "core/kernels/matmul.h"
 #include "core/kernels/movement.h"
-#include "core/kernels/norm.h"
 #include "core/kernels/normalization.h"
 #include "core/kernels/optimizers.h"
 #include "core/kernels/point_cloud.h"
@@ -27,6 +26,7 @@
 #include "core/kernels/resize.h"
 #include "core/kernels/sampling.h"
 #include "core/kernels/softmax.h"
+#include "core/kernels/vector_norm.h"
 
 #define PULLBACK_KERNELS(X)         \
   PULLBACK_CONV_KERNELS(X)          \
@@ -38,7 +38,6 @@
   PULLBACK_LRN_KERNELS(X)           \
   PULLBACK_MATMUL_KERNELS(X)        \
   PULLBACK_MOVEMENT_KERNELS(X)      \
-  PULLBACK_NORM_KERNELS(X)          \
   PULLBACK_NORMALIZATION_KERNELS(X) \
   PULLBACK_OPTIMIZERS_KERNELS(X)    \
   PULLBACK_POINT_CLOUD_KERNELS(X)   \
@@ -46,7 +45,8 @@
   PULLBACK_REDUCE_KERNELS(X)        \
   PULLBACK_RESIZE_KERNELS(X)        \
   PULLBACK_SAMPLING_KERNELS(X)      \
-  PULLBACK_SOFTMAX_KERNELS(X)
+  PULLBACK_SOFTMAX_KERNELS(X)       \
+  PULLBACK_VECTOR_NORM_KERNELS(X)
 
 namespace pullback {
 

@@ -22,7 +22,9 @@ Tensor gated_curvature(const Tensor& x, const Tensor& u, const Operand& du, cons
 
 Tensor silu_curvature(const Tensor& x, const OpConstants&) { return gated_curvature(x, x, 1, 0); }
 
-Tensor gelu_tanh_curvature(const Tensor& x, const OpConstants&) {
+Tensor gelu_tanh_curvature(const Tensor& input, const OpConstants&) {
+  constexpr double flat_from = 100;  // Beyond this the curvature is 0, and the cube could overflow.
+  const Tensor x = clip(input, -flat_from, flat_from);
   const Tensor bend = kernel::gelu_cubic * x * x;
   return gated_curvature(x, x * (kernel::gelu_linear + bend), kernel::gelu_linear + 3 * bend,
                          6 * kernel::gelu_cubic * x);

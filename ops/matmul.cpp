@@ -3,12 +3,19 @@
 #include "pullback/matmul.h"
 
 #include "core/kernels/matmul.h"
-#include "ops/common/product.h"
+#include "ops/common/support.h"
 #include "pullback/elementwise.h"
 #include "pullback/reduce.h"
 
 namespace pullback {
 namespace {
+
+/// Whether an operand of a matrix product is transposed first.
+enum class Transpose { no, yes };
+
+/// The recorded product of float32 or float64 matrices. Leading axes broadcast.
+Tensor matrix_product(const Tensor& a, Transpose transpose_a, const Tensor& b,
+                      Transpose transpose_b);
 
 Shape batch_of(const Tensor& x) { return x.shape().part(0, x.rank() - 2); }
 
@@ -82,8 +89,6 @@ bool folding_is_cheaper(int64_t batch, int64_t m, int64_t n, int64_t k, int64_t 
   return broadcasting_cost > folding_cost;
 }
 
-}  // namespace
-
 Tensor matrix_product(const Tensor& a, Transpose transpose_a, const Tensor& b,
                       Transpose transpose_b) {
   const bool a_transposed = transpose_a == Transpose::yes,
@@ -135,6 +140,8 @@ Tensor matrix_product(const Tensor& a, Transpose transpose_a, const Tensor& b,
   };
   return record("matmul", std::move(out), {a, b}, rule);
 }
+
+}  // namespace
 
 Tensor matmul(const Tensor& a, const Tensor& b) {
   const Call call("matmul");

@@ -180,6 +180,7 @@ Tensor stack(Tensors xs, int64_t axis) {
 std::vector<Tensor> split(const Tensor& x, const std::vector<int64_t>& indices, int64_t axis) {
   const Call call("split");
   std::vector<Tensor> parts;
+  parts.reserve(indices.size() + 1);
   int64_t start = 0;
   for (const int64_t stop : indices) {
     parts.push_back(slice(x, axis, std::exchange(start, stop), stop));

@@ -19,6 +19,9 @@ Tensor pad_axis(const Tensor& x, int axis, int64_t before, int64_t padded_length
   if (length == 0) {
     throw ValueError("axis ", axis, " is empty, so it has nothing to repeat. Pad with a constant.");
   }
+  if (x.size() == 0) {  // There is nothing to gather, and the table could be huge.
+    return StridedSlice(x.shape().with(axis, padded_length)).narrow(axis, before, length).place(x);
+  }
   Array sources = Array::empty({padded_length}, DType::int64);
   auto* source = static_cast<int64_t*>(sources.mutable_data());
   for (int64_t i = 0; i < padded_length; ++i) source[i] = source_of(i - before, length, mode);

@@ -6,6 +6,7 @@
 #include "autograd/journal.h"
 #include "autograd/sweep.h"
 #include "core/freeing.h"
+#include "pullback/creation.h"
 #include "pullback/elementwise.h"
 #include "pullback/reduce.h"
 
@@ -68,8 +69,17 @@ std::shared_ptr<Node> stand_in_for(const std::shared_ptr<Node>& source) {
   return node;
 }
 
-/// A step has one output. Several results are therefore flattened and joined into one, and this
-/// takes them apart again, as it does their joint cotangent.
+/// A step has one output, so several results are flattened and joined into one. After them comes a
+/// flag for each, whose cotangent is not 0 if that result was used.
+Tensor packed(Tensors ys) {
+  if (ys.size() == 1) return ys[0].detach();
+  Results flat;
+  for (const Tensor& y : ys) flat.push_back(to(reshape(y.detach(), {y.size()}), ys[0].device()));
+  flat.push_back(zeros({std::ssize(ys)}, ys[0].dtype(), ys[0].device()));
+  return concat(flat);
+}
+
+/// Takes the results apart again, or their joint cotangent.
 Results unpacked(const Tensor& joined, Tensors like) {
   if (like.size() == 1) return {joined};
   Results parts;
@@ -82,11 +92,14 @@ Results unpacked(const Tensor& joined, Tensors like) {
   return parts;
 }
 
-Tensor packed(Tensors ys) {
-  if (ys.size() == 1) return ys[0].detach();
-  Results flat;
-  for (const Tensor& y : ys) flat.push_back(to(reshape(y.detach(), {y.size()}), ys[0].device()));
-  return concat(flat);
+Tensor flags_of(const Tensor& joined, Tensors ys) { return slice(joined, 0, -std::ssize(ys)); }
+
+/// `part` itself, as a step whose pullback also raises `flag`.
+Tensor flagged(const Tensor& part, const Tensor& flag) {
+  return record("recompute_result", part.array(), {part, flag},
+                [raised = ones_like(flag)](const Tensor& g, Needed) {
+                  return Gradients{g, raised};
+                });
 }
 
 Results computed_results(const Run& run) {
@@ -118,8 +131,10 @@ struct SecondRun {
     // A result that nobody used is left out, or an infinite slope of it would turn its 0 into NaN.
     Results used, cotangents;
     const Results parts = unpacked(g, ys);
+    const std::vector<double> uses =
+        ys.size() == 1 ? std::vector{1.0} : flags_of(g.detach(), ys).to_vector<double>();
     for (size_t i = 0; i < ys.size(); ++i) {
-      if (ys.size() > 1 && !parts[i].requires_grad() && any(parts[i]).item() == 0) continue;
+      if (uses[i] == 0) continue;
       used.push_back(ys[i]);
       cotangents.push_back(parts[i]);
     }
@@ -183,11 +198,14 @@ std::vector<Tensor> recompute_several(const FunctionOf<Results>& f, Tensors xs) 
     second.descriptions.push_back(to_text(y));
     second.fingerprints.push_back(fingerprint(y));
   }
-  const Results parts =
-      unpacked(record("recompute", packed(ys).array(), inputs_of(run, xs), std::move(second)), ys);
+  const Tensor joined =
+      record("recompute", packed(ys).array(), inputs_of(run, xs), std::move(second));
+  const Results parts = unpacked(joined, ys);
+  const Results flags = ys.size() > 1 ? unstack(flags_of(joined, ys)) : Results();
 
   Results results = run.results;
-  for (size_t i = 0; i < parts.size(); ++i) results[run.computed[i]] = parts[i];
+  for (size_t i = 0; i < parts.size(); ++i)
+    results[run.computed[i]] = flags.empty() ? parts[i] : flagged(parts[i], flags[i]);
   return results;
 }
 

@@ -39,6 +39,22 @@ bool have_same_bits(const Tensor& a, const Tensor& b) {
   return std::memcmp(x.data(), y.data(), x.bytes()) == 0;
 }
 
+/// Throws unless `given` has the shapes and, if `strict`, the names of `wanted`.
+IncompatibleKeys compare_states(const StateDict& wanted, const StateDict& given, bool strict) {
+  IncompatibleKeys keys{names_not_in(given, wanted), names_not_in(wanted, given)};
+  const auto& [missing, unexpected] = keys;
+  if (strict && !(missing.empty() && unexpected.empty())) {
+    throw ValueError(clause(missing, "missing from the state"),
+                     missing.empty() || unexpected.empty() ? "" : ", and ",
+                     clause(unexpected, "in the state but not wanted here"), ".");
+  }
+  for (const auto& [name, value] : wanted) {
+    if (!given.contains(name)) continue;
+    check_shape(text("'", name, "'").c_str(), given.at(name), value.shape(), "of the shape in use");
+  }
+  return keys;
+}
+
 }  // namespace
 
 StateDict state_dict(const NamedParameters& parameters) {
@@ -61,9 +77,11 @@ IncompatibleKeys load_state_dict(const NamedParameters& parameters, const StateD
   }
   StateDict wanted = state_dict(parameters);
   for (const auto& [name, parameter] : parameters) {
-    if (!state.contains(name) && given_name.contains(parameter.id())) wanted.erase(name);
+    const bool is_counter = text(".", name).ends_with(".num_batches_tracked");
+    if (!state.contains(name) && (given_name.contains(parameter.id()) || is_counter))
+      wanted.erase(name);
   }
-  IncompatibleKeys keys = check_state(wanted, state, strict);
+  IncompatibleKeys keys = compare_states(wanted, state, strict);
 
   StateDict converted;  // all are converted before any is assigned, in case memory runs out
   for (const auto& [name, current] : wanted) {
@@ -84,19 +102,12 @@ IncompatibleKeys load_state_dict(const NamedParameters& parameters, const StateD
   return keys;
 }
 
-IncompatibleKeys check_state(const StateDict& wanted, const StateDict& given, bool strict) {
-  IncompatibleKeys keys{names_not_in(given, wanted), names_not_in(wanted, given)};
-  const auto& [missing, unexpected] = keys;
-  if (strict && !(missing.empty() && unexpected.empty())) {
-    throw ValueError(clause(missing, "missing from the state"),
-                     missing.empty() || unexpected.empty() ? "" : ", and ",
-                     clause(unexpected, "in the state but not wanted here"), ".");
-  }
-  for (const auto& [name, value] : wanted) {
-    if (!given.contains(name)) continue;
-    check_shape(text("'", name, "'").c_str(), given.at(name), value.shape(), "of the shape in use");
-  }
-  return keys;
+void load_state_dict(const NamedParameters& parameters, const StateDict& state) {
+  load_state_dict(parameters, state, /*strict=*/true);
+}
+
+void check_state(const StateDict& wanted, const StateDict& given) {
+  compare_states(wanted, given, /*strict=*/true);
 }
 
 namespace nn {
@@ -149,6 +160,10 @@ std::vector<Parameter> Module::parameters() const { return distinct(named_parame
 std::vector<Parameter> Module::buffers() const { return distinct(named_buffers()); }
 
 StateDict Module::state_dict() const { return pullback::state_dict(contents().state_); }
+
+void Module::load_state_dict(const StateDict& state) const {
+  load_state_dict(state, /*strict=*/true);
+}
 
 IncompatibleKeys Module::load_state_dict(const StateDict& state, bool strict) const {
   return pullback::load_state_dict(contents().state_, state, strict);

@@ -29,6 +29,11 @@ void check_conv(int64_t c_in, int64_t c_out, Sizes kernel_size, const Options& o
   check_sizes("padding", Sizes(options.padding), 0);
   check_sizes("dilation", options.dilation, 1);
   check_option("groups", options.groups, 1);
+  if constexpr (requires { options.padding.same; }) {
+    if (options.padding.same && PerAxis(options.stride).elements() > 1) {
+      throw ValueError("padding 'same' needs a stride of 1. Give it as numbers.");
+    }
+  }
   if (c_in % options.groups != 0 || c_out % options.groups != 0) {
     throw ValueError("groups must divide both c_in and c_out, but ", options.groups,
                      " does not divide both ", c_in, " and ", c_out, ".");

@@ -241,12 +241,11 @@ Tensor clip_grad_norm(const std::vector<Parameter>& parameters, double max_norm)
 
   // The norm stays on the device, so that a GPU is not waited for.
   const Device device = clipped[0].value().device();
-  std::vector<Tensor> squares;
-  for (const Parameter& parameter : clipped) {
-    const Tensor gradient = for_update(parameter, parameter.grad());
-    squares.push_back(to(sum(gradient * gradient), device));
-  }
-  Tensor norm = sqrt(sum(stack(squares)));
+  std::vector<Tensor> norms;
+  norms.reserve(clipped.size());
+  for (const Parameter& parameter : clipped)
+    norms.push_back(to(vector_norm(for_update(parameter, parameter.grad())), device));
+  Tensor norm = vector_norm(stack(norms));
   if (std::isinf(max_norm)) return norm;
   constexpr double eps = 1e-6;  // as in PyTorch, against a norm of 0
   const Tensor scale = minimum(max_norm / (norm + eps), 1);

@@ -28,7 +28,8 @@ void solve_systems(const Solve& k, int64_t begin, int64_t end) {
 
 void run(const Solve& k) {
   constexpr double ns_per_update = 0.5, ns_per_system = 10;
-  const double updates = static_cast<double>(k.n * k.n) * static_cast<double>(k.n / 3 + k.columns);
+  const auto n = static_cast<double>(k.n);
+  const double updates = n * n * (n / 3 + static_cast<double>(k.columns));
   parallel_for(k.batch, ns_per_system + ns_per_update * updates, [&](int64_t begin, int64_t end) {
     with_float(k.dtype, [&]<class T>(T) {
       with_count<largest_unrolled + 1>(

@@ -144,10 +144,8 @@ struct GradientSums : OverPlanes<T, CotangentSums<T>> {
 template <class T>
 __global__ void start_terms(NormPlan<T> plan) {
   for (const int64_t group : grid_stride(plan.k.view.statistics())) {
-    const double mean = plan.k.mean[group];
     const double scale = 1 / std::sqrt(plan.k.variance[group] + plan.k.eps);
-    const auto centre = static_cast<T>(mean);
-    plan.terms[group] = {centre, static_cast<T>(scale), static_cast<T>((centre - mean) * scale)};
+    plan.terms[group] = NormTerms<T>::of(plan.k.mean[group], scale);
   }
 }
 

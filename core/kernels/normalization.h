@@ -54,6 +54,11 @@ struct NormTerms {
   T centre, scale, correction;
   T mean_u, mean_uz;
 
+  /// The terms of z alone, where `scale` is 1 / sqrt(variance + eps).
+  PULLBACK_INLINE static NormTerms of(double mean, double scale) {
+    const auto centre = static_cast<T>(mean);
+    return {centre, static_cast<T>(scale), static_cast<T>((centre - mean) * scale)};
+  }
   PULLBACK_INLINE T z(T x) const { return (x - centre) * scale + correction; }
   PULLBACK_INLINE T x_grad(T u, T z) const { return (u - mean_u - z * mean_uz) * scale; }
 };

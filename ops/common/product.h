@@ -10,13 +10,6 @@ namespace pullback {
 
 using kernel::Missing;
 
-/// Whether an operand of a matrix product is transposed first.
-enum class Transpose { no, yes };
-
-/// The recorded product of float32 or float64 matrices. Leading axes broadcast.
-Tensor matrix_product(const Tensor& a, Transpose transpose_a, const Tensor& b,
-                      Transpose transpose_b);
-
 /// One value for each array of a product.
 template <class T>
 struct PerArray {
@@ -34,10 +27,6 @@ struct Product {
   const char* name;  // of the recorded op; the gradients add "_grad"
   Kernel kernel;     // with every field set but `arrays`
   PerArray<Shape> shapes;
-  Array indices = {};  // keeps alive any index array that the kernel points to
-  /// For an op that adds a constant term to its second input. That input's gradient lacks the term,
-  /// so this removes it from the kernel that differentiates that gradient.
-  void (*drop_constant_term)(Kernel&) = nullptr;
 
   /// Computes and records the missing array. `a` and `b` are the other two, in the order first,
   /// second, output.
@@ -56,20 +45,17 @@ struct Product {
       k.arrays = {a.dtype(), missing, data.first, data.second, data.output, out};
       return k;
     };
-    return pullback::compute(PerArray<Shape>(shapes)[missing], a.dtype(),
-                             {&a.array(), &b.array(), &indices}, make_kernel);
+    return pullback::compute(PerArray<Shape>(shapes)[missing], a.dtype(), {&a.array(), &b.array()},
+                             make_kernel);
   }
 
   /// The pullback from the missing array to a and b.
   auto rule(Missing missing, const Tensor& a, const Tensor& b) const {
-    Product for_gradient = *this;
-    if (drop_constant_term && missing == Missing::second) drop_constant_term(for_gradient.kernel);
-    return [for_gradient, missing, a = saved_for(b, a), b = saved_for(a, b)](
-               const Tensor& g, Needed needed) -> Gradients {
+    return [*this, missing, a = saved_for(b, a), b = saved_for(a, b)](const Tensor& g,
+                                                                      Needed needed) -> Gradients {
       // The cotangent takes the place of the array that was missing.
       const auto gradient = [&](Missing wanted, const Tensor& other, Missing role_other) {
-        return missing < role_other ? for_gradient.compute(wanted, g, other)
-                                    : for_gradient.compute(wanted, other, g);
+        return missing < role_other ? compute(wanted, g, other) : compute(wanted, other, g);
       };
       const Missing role_a = role_of_a(missing), role_b = role_of_b(missing);
       return {needed[0] ? gradient(role_a, b, role_b) : none,

@@ -1,7 +1,7 @@
 #include "ops/common/strided_slice.h"
 
-#include "core/elements.h"
 #include "autograd/host.h"
+#include "core/elements.h"
 #include "core/kernels/movement.h"
 #include "core/loop.h"
 #include "ops/common/support.h"

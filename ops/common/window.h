@@ -18,7 +18,6 @@ std::string to_text(const PerAxis& sizes);
 
 /// Checks each of the sizes with `check_option`.
 void check_sizes(const char* name, const PerAxis& sizes, int64_t low);
-inline void check_pair(const char* name, Pair value, int64_t low) { check_sizes(name, value, low); }
 
 /// The shape of images [N, C, H, W] if `axes` is 2, or of volumes [N, C, D, H, W] if it is 3. N may
 /// be left out. The constructor checks that the input has such a shape.

@@ -329,6 +329,7 @@ const LargeSize large_sizes[] = {
     {"avg_pool2d", "wide_rows", {0, 1}, {{1, 2, 40, 3000}}},
     {"conv2d", "many_bands", {1}, {{3}, {1, 2, 60, 700}}},
     {"conv2d", "large_weights", {1}, {{200}, {3, 200, 2, 2}}},
+    {"conv2d", "one_window", {1, 4}, {{300}, {3, 5, 1, 1}}},
     {"conv2d", "winograd_by_bands", {1, 7}, {{21}, {2, 19, 30, 41}}},
     {"conv2d", "winograd_by_panels", {1}, {{70}, {2, 40, 9, 10}}},
     {"conv3d", "winograd", {1}, {{17}, {1, 11, 4, 14, 18}}},

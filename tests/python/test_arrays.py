@@ -99,3 +99,7 @@ def test_mt(device):
     np.testing.assert_array_equal(pb.tensor(A, device=device).mT.numpy(), A.swapaxes(1, 2))
     with pytest.raises(ValueError, match="mT: needs matrices"):
         pb.ones(3).mT  # noqa: B018
+
+
+def test_padding_an_empty_array_needs_no_table():
+    assert pb.pad(pb.ones((0, 3)), ((0, 0), (0, 2**40)), mode="edge").shape == (0, 2**40 + 3)

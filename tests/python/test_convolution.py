@@ -121,3 +121,41 @@ def test_transposed_convolution_takes_its_arguments_in_pytorchs_order():
 def test_bad_options(options, message):
     with pytest.raises(ValueError, match=message):
         pb.conv3d(np.zeros((1, 2, 2, 2)), np.zeros((1, 1, 1, 1, 1)), **options)
+
+
+@pytest.mark.parametrize(
+    ("image", "weight", "options"),
+    [
+        ((3, 4, 7, 7), (5, 4, 7, 7), {}),
+        ((2, 2, 20, 300), (6, 1, 3, 300), {"groups": 2}),
+        ((2, 3, 48, 32), (70, 3, 16, 16), {"stride": 16}),
+        ((2, 1, 230, 240), (1, 1, 115, 120), {"dilation": 2, "padding": 1}),
+        ((2, 2, 9, 10, 11), (3, 2, 9, 8, 9), {"stride": (1, 2, 1)}),
+    ],
+)
+def test_windows_that_are_large_beside_the_output(image, weight, options, device):
+    rng = np.random.default_rng(0)
+    arrays = [rng.normal(size=image), rng.normal(size=weight) / 10]
+    compare(f"conv{len(image) - 2}d", arrays, options, device)
+
+
+@pytest.mark.parametrize("value", [np.inf, np.nan])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_weight_that_is_not_finite_reaches_only_the_pixels_under_it(value, stride, device):
+    weight = np.ones((16, 16, 3, 3), np.float32)
+    weight[0, 0, 0, 0] = value
+    x = pb.ones((1, 16, 24, 24), device=device, requires_grad=True)
+    y = pb.conv2d(x, pb.tensor(weight, device=device), stride=stride)
+    expected = np.zeros(x.shape, np.float32)
+    span = y.shape[-1] * stride
+    for i, j in np.ndindex(3, 3):
+        taps = weight[:, :, i, j].sum(0)[:, None, None]
+        expected[0, :, i : i + span : stride, j : j + span : stride] += taps
+    np.testing.assert_array_equal(pb.gradients(y.sum(), [x])[0].numpy(), expected)
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_an_infinite_weight_on_the_padding_gives_nan(groups, device):
+    weight = pb.full((2, 2 // groups, 3, 3), np.inf, device=device)
+    y = pb.conv2d(pb.ones((1, 2, 2, 2), device=device), weight, padding=1, groups=groups)
+    assert np.isnan(y.numpy()).all()

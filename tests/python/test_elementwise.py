@@ -75,3 +75,9 @@ def test_isnan_takes_every_dtype(device):
 def test_an_unknown_approximation_lists_the_known_ones():
     with pytest.raises(ValueError, match=r"gelu.*'none', 'tanh'"):
         pb.gelu(pb.ones(2), approximate="sigmoid")
+
+
+def test_the_tanh_gelu_is_straight_far_from_zero(device):
+    slope = pb.grad(lambda x: pb.gelu(x, "tanh").sum())
+    x = pb.tensor([-3e20, 3e38], device=device)
+    assert pb.grad(lambda x: slope(x).sum())(x).tolist() == [0, 0]

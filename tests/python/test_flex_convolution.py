@@ -8,6 +8,7 @@ import pullback as pb
 
 # batch, input channels, output channels, points, neighbours, dimensions
 SHAPES = {
+    "five coordinates": (1, 9, 8, 8000, 4, 5),
     "many_small_clouds": (37, 6, 5, 9, 3, 3),
     "several_partial_sums": (1, 3, 2, 26_000, 2, 3),
     "deep_products": (1, 70, 100, 250, 3, 3),

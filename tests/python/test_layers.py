@@ -1,6 +1,7 @@
 """Layers, buffers, modes, freezing and optimisers, beside PyTorch's where it has the same."""
 
 import copy
+import dataclasses
 import pickle
 from collections import OrderedDict
 
@@ -270,3 +271,66 @@ def test_clipping_half_gradients_does_not_overflow(device):
     w.grad = pb.full(4, 60_000.0)
     assert pb.optim.clip_grad_norm([w, w], 1).item() == 120_000
     assert w.grad.tolist() == [0.5] * 4
+
+
+def test_clipping_gradients_whose_squares_overflow(device):
+    w = pb.zeros(2, device=device, requires_grad=True)
+    w.grad = pb.tensor([3e19, 4e19])
+    assert pb.optim.clip_grad_norm([w], 5).item() == pytest.approx(5e19)
+    assert w.grad.tolist() == pytest.approx([3, 4])
+
+
+def test_a_module_assigned_to_a_sequential_is_its_last_layer():
+    model = pb.nn.Sequential(pb.relu)
+    model.head = pb.nn.Linear(2, 5)
+    assert model(pb.ones(2)).shape == (5,)
+    with pytest.raises(ValueError, match="'forward' is taken"):
+        pb.nn.Sequential({"forward": pb.relu})
+
+
+def test_only_a_registered_name_makes_a_buffer_part_of_the_state():
+    module = pb.nn.Module()
+    module.register_buffer("mean", pb.zeros(2))
+    module.history, module.variance = [module.mean], pb.ones(2)
+    pb.batch_norm(pb.eye(2), module.mean, module.variance, training=True)
+    assert list(module.state_dict()) == ["mean"]
+
+
+def test_states_as_pytorch_gives_them():
+    theirs, ours = torch.nn.BatchNorm2d(2), pb.nn.BatchNorm2d(2)
+    torch.nn.init.constant_(theirs.weight, 3)
+    state = theirs.state_dict(keep_vars=True)
+    del state["num_batches_tracked"]
+    ours.load_state_dict(state)
+    assert ours.weight.tolist() == [3, 3]
+    assert ours.load_state_dict(state | {"note": "text"}, strict=False) == ([], ["note"])
+
+
+def test_an_override_of_train_may_have_more_options():
+    class Frozen(pb.nn.BatchNorm2d):
+        def train(self, mode=True, freeze=True):
+            return super().train(mode and not freeze)
+
+    assert not pb.nn.Sequential(Frozen(1)).train()[0].training
+
+
+def test_base_classes_and_fields_keep_their_own_names():
+    class Trainer:
+        def train(self, steps):
+            return steps
+
+    class Model(pb.nn.Module, Trainer):
+        @property
+        def broken(self):
+            return self.absent
+
+    @dataclasses.dataclass
+    class Settings(pb.nn.Module):
+        training: bool
+        train: bool
+        width: int
+
+    assert Model().train(7) == 7 and Model().eval().training is False
+    assert dataclasses.astuple(Settings(False, True, 3)) == (False, True, 3)
+    with pytest.raises(AttributeError, match="absent"):
+        Model().broken  # noqa: B018

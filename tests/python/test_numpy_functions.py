@@ -25,29 +25,6 @@ def test_plain_reductions_are_recorded(function, options, device):
     assert pb.gradcheck(lambda x: function(x, **options), [x])
 
 
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(
-    "call",
-    [
-        np.arccos,
-        np.linalg.inv,
-        lambda x: np.arctan2(x, np.ones(3)),
-        lambda x: np.linalg.solve(np.eye(3) + 1, b=x),
-        lambda x: np.linalg.cross(x, x.T, axis=0),
-        lambda x: np.split(x, [1], axis=1)[1],
-        lambda x: np.unstack(x, axis=1)[2],
-        lambda x: np.pad(x, 2, "reflect"),
-        lambda x: np.pad(x, (0, 1), constant_values=3),
-    ],
-)
-def test_some_functions_are_recorded_if_a_tensor_is_tracked(call, device):
-    x = np.random.default_rng(0).uniform(-1, 1, size=(3, 3))
-    tracked = call(pb.tensor(x, device=device, requires_grad=True))
-    assert tracked.requires_grad
-    np.testing.assert_allclose(tracked.numpy(), call(x), atol=1e-12)
-    assert isinstance(call(pb.tensor(x, device=device)), np.ndarray)
-
-
 def test_reductions_take_numpys_other_options(w):
     assert np.std(w, ddof=1).item() == pytest.approx(0.5**0.5)
     assert np.sum(w.detach(), dtype=np.float64, where=[True, False]) == 3
@@ -64,7 +41,6 @@ def test_reductions_take_numpys_other_options(w):
         ("numpy.where", lambda w: np.where([True, False], w, 0)),
         ("numpy.einsum", lambda w: np.einsum("i,i", w, w)),
         ("numpy.cross", lambda w: np.cross(pb.pad(w, (0, 1)), b=[1, 0, 0])),
-        ("numpy.pad", lambda w: np.pad(w, 1, "wrap")),
         ("numpy.copyto", lambda w: np.copyto(np.zeros(2), w)),
         ("numpy.linalg.norm", lambda w: np.linalg.norm([w[0], w[1]])),
         ("numpy.mean", lambda w: np.mean([w, w])),

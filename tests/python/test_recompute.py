@@ -191,3 +191,27 @@ def test_bad_calls():
         pb.recompute(pb.ones(2))
     with pytest.raises(TypeError, match=r"recompute: f must give a tensor.*dict"):
         pb.recompute(lambda a: {"y": a}, pb.ones(2))
+
+
+def test_an_unused_result_with_an_infinite_slope_does_no_harm(device):
+    def loss(x):
+        return (pb.recompute(lambda a: (a * a, pb.sqrt(a - 1)), x)[0] ** 2).sum()
+
+    x = pb.ones(2, device=device, requires_grad=True)
+    assert pb.grad(loss)(x).tolist() == [4, 4]
+    assert pb.grad(lambda a: pb.grad(loss)(a).sum())(x).tolist() == [12, 12]
+
+
+def test_a_buffer_that_is_assigned_to_changes_once(device):
+    class Centring(pb.nn.Module):
+        def forward(self, x):
+            self.mean = 0.5 * self.mean + 0.5 * x.mean()
+            return (x - self.mean) ** 2
+
+    def program(run):
+        module, x = Centring(), parameter(0, 4, device)
+        module.register_buffer("mean", pb.ones((), pb.float64, device))
+        run(lambda a: run(module, module(a)), run(module, x)).sum().backward()
+        return x.grad, module.mean
+
+    assert_as_without(program)

@@ -28,7 +28,7 @@ PULLBACK_INLINE V fold_lanes(V v, const Combine& combine) {
 /// The lanes of a `Vec<T>` in float64, which for float32 takes two registers.
 template <class T>
 struct Wide {
-  static constexpr int parts = sizeof(double) / sizeof(T), width = lanes<double>;
+  static constexpr int width = lanes<double>, parts = lanes<T> / width;
   Vec<double> part[parts];
 
   PULLBACK_INLINE static Wide all(double value) {

@@ -1,7 +1,6 @@
 // Convolution and its gradients: turns the kernel into passes, and picks a method for each.
 #include <atomic>
 #include <numeric>
-#include <optional>
 #include <vector>
 
 #include "backends/cpu/conv/pass.h"
@@ -51,27 +50,6 @@ Axes transposed_phases(const PassAxis& axis, int64_t pixel_stride) {
   return phases;
 }
 
-/// Cuts an axis of stride 1 into runs of outputs, each with only its taps that are not padding.
-Axes without_padding(const PassAxis& axis) {
-  Axes runs;
-  Range previous{};
-  for (int64_t i = 0; i < axis.out; ++i) {
-    const Range taps = inside(i - axis.padding, axis.dilation, axis.taps, axis.in);
-    if (i > 0 && taps.begin == previous.begin && taps.end == previous.end) {
-      ++runs.back().out;
-      continue;
-    }
-    const int64_t padding = axis.padding - i - taps.begin * axis.dilation;
-    runs.push_back({{axis.in, 1, taps.size(), 1, padding, axis.dilation},
-                    axis.weight_offset(taps.begin),
-                    axis.weight_stride,
-                    axis.result_offset(i),
-                    axis.result_stride});
-    previous = taps;
-  }
-  return runs;
-}
-
 /// Calls `body` on `pass` with each combination of the axes.
 template <class Body>
 void each_pass(Pass pass, const Axes& zs, const Axes& ys, const Axes& xs, const Body& body) {
@@ -103,7 +81,7 @@ bool all_finite(const T* values, int64_t size) {
 }
 
 template <class T>
-bool tried_winograd(const Pass& pass, const T* image, const T* weight, const T* bias, T* result) {
+bool done_by_winograd(const Pass& pass, const T* image, const T* weight, const T* bias, T* result) {
   if constexpr (std::is_same_v<T, float>) {
     return convolve_by_winograd(pass, image, weight, bias, result);
   }
@@ -148,6 +126,32 @@ void pack_and_convolve(Pass pass, const T* image, const T* weight, const T* bias
   convolve_directly<T>(pass, image, packed, bias, result);
 }
 
+/// Compares rough costs, in multiplications. The phases waste work on padding if a window is large
+/// beside the output, and copy the cotangent many times if the stride is large.
+bool scattering_is_cheaper(const Conv& k, const Axes& zs, const Axes& ys, const Axes& xs) {
+  constexpr double scattered_tap = 24, scattered_row = 100, scattered_window = 1000;
+  constexpr int64_t panel_width = 16;  // A narrower product takes as long as one this wide.
+  const auto real = [](int64_t count) { return static_cast<double>(count); };
+  double terms = 1, pixels = 1;
+  for (const Axes* phases : {&zs, &ys, &xs}) {
+    double axis_terms = 0, axis_pixels = 0;
+    for (const PassAxis& phase : *phases) {
+      axis_terms += real(phase.out * phase.taps);
+      axis_pixels += real(phase.out);
+    }
+    terms *= axis_terms;
+    pixels *= axis_pixels;
+  }
+  const double by_phases =
+      real(k.out_channels) * (terms * real(k.in_channels) + pixels * copy_cost);
+
+  const int64_t rows = k.z.taps * k.y.taps, size = k.in_channels * rows * k.x.taps;
+  const double multiplying = real(k.out_channels * (round_up(size, panel_width) + copy_cost));
+  const double adding = scattered_tap * real(size) +
+                        real(k.in_channels) * (scattered_row * real(rows) + scattered_window);
+  return real(k.z.out * k.y.out * k.x.out) * (multiplying + adding) < by_phases;
+}
+
 template <class T>
 void image_gradient(const Conv& k, const T* weight, const T* cotangent, const T* bias, T* result) {
   Pass transposed = forward_pass(k);
@@ -158,29 +162,30 @@ void image_gradient(const Conv& k, const T* weight, const T* cotangent, const T*
   std::swap(transposed.weight_input_stride, transposed.weight_output_stride);
   transposed.result_channel_stride = pixels;
 
-  const auto covers = [](const Axes& phases, const Window& window) {
-    return std::ssize(phases) == std::min(window.stride, window.in);
-  };
-  if (!covers(zs, k.z) || !covers(ys, k.y) || !covers(xs, k.x)) {
+  const auto fill_with_bias = [&] {
     const double ns_per_channel = ns_per_filled_byte * sizeof(T) * static_cast<double>(pixels);
     parallel_each(k.batch * channels, ns_per_channel, [&](int64_t i) {
       std::fill_n(result + i * pixels, pixels, bias ? bias[i % channels] : T{});
     });
-  }
-
-  std::optional<bool> weight_is_finite;
-  const auto directly = [&](const Pass& pass) {
-    pack_and_convolve(pass, cotangent, weight, bias, result);
   };
+  const auto scatter = [&] {
+    fill_with_bias();
+    scatter_windows(k, weight, cotangent, result);
+  };
+  if (scattering_is_cheaper(k, zs, ys, xs)) return scatter();
+
+  const auto covers = [](const Axes& phases, const Window& window) {
+    return std::ssize(phases) == std::min(window.stride, window.in);
+  };
+  if (!covers(zs, k.z) || !covers(ys, k.y) || !covers(xs, k.x)) fill_with_bias();
+  bool ran_directly = false;
   each_pass(transposed, zs, ys, xs, [&](const Pass& pass) {
-    if (tried_winograd(pass, cotangent, weight, bias, result)) return;
-    if (!weight_is_finite)
-      weight_is_finite = all_finite(weight, k.groups * pass.weight_group_stride);
-    if (*weight_is_finite) return directly(pass);
-    // Here padding stands for windows that do not exist. An inf times its 0 would give a false NaN.
-    each_pass(pass, without_padding(pass.z), without_padding(pass.y), without_padding(pass.x),
-              directly);
+    if (done_by_winograd(pass, cotangent, weight, bias, result)) return;
+    pack_and_convolve(pass, cotangent, weight, bias, result);
+    ran_directly = true;
   });
+  // A phase's padding stands for windows that do not exist. An inf times its 0 is a false NaN.
+  if (ran_directly && !all_finite(weight, k.groups * transposed.weight_group_stride)) scatter();
 }
 
 template <class T>
@@ -205,7 +210,7 @@ void run(const Conv& k) {
       case Missing::first: return image_gradient(k, weight, cotangent, bias, result);
       case Missing::second: return weight_gradient(pass, image, cotangent, result);
       case Missing::output:
-        if (tried_winograd(pass, image, weight, bias, result)) return;
+        if (done_by_winograd(pass, image, weight, bias, result)) return;
         return convolve_directly(pass, image, weight, bias, result);
     }
   });

@@ -1,7 +1,5 @@
-// Convolution by the direct method, as matrix products with vectors along the pixels of a band:
-//
-//   result          = weight * unfolded image
-//   weight gradient = cotangent * (unfolded image)^T
+// Convolution by the direct method: result = weight * unfolded image, as a matrix product with
+// vectors along the pixels of a band.
 #include "backends/cpu/conv/unfolded.h"
 
 namespace pullback::cpu {
@@ -9,81 +7,6 @@ namespace {
 
 /// The sums of a register tile take three quarters of the vector registers.
 constexpr int tile_sums = vector_registers * 3 / 4;
-
-/// Channels are taken in blocks, so that a block's weights and pixels stay in the L2 cache.
-constexpr int64_t max_block_outputs = 128, max_block_terms = 192;
-
-struct ChannelBlocks {
-  explicit ChannelBlocks(const Pass& pass)
-      : of_outputs(ceil_div(pass.outputs, max_block_outputs)),
-        of_inputs(
-            ceil_div(pass.inputs,
-                     std::max<int64_t>(max_block_terms / std::max<int64_t>(pass.taps(), 1), 1))),
-        max_outputs(ceil_div(pass.outputs, of_outputs)),
-        max_inputs(ceil_div(pass.inputs, of_inputs)) {}
-
-  int64_t of_outputs, of_inputs;    // how many blocks there are
-  int64_t max_outputs, max_inputs;  // the most channels in one
-};
-
-/// Copying a pixel costs about as much as this many multiplications by it.
-constexpr int64_t copy_cost = 12;
-
-/// Bands of `usual_pixels`, or of down to a quarter of that if there would be too few for the
-/// threads. With few channels they grow until they fill the L1 cache, since each band has a fixed
-/// cost. Taps share copies if that spares more than the margins waste.
-template <class T>
-Bands choose_bands(const Pass& pass, const ChannelBlocks& blocks, int64_t usual_pixels,
-                   Sharing sharing) {
-  constexpr int64_t l1_elements = 24 * 1024 / sizeof(T), min_tasks = 4;
-  const int64_t work = pass.groups * blocks.of_outputs * pass.slices() * pass.y.out * pass.x.out;
-  const int64_t pixels = std::clamp(ceil_div(work, min_tasks), usual_pixels / 4, usual_pixels);
-  const auto bands_with = [&](ColumnCopies x) {
-    const int64_t per_pixel = blocks.max_inputs * pass.z.taps * x.copies + blocks.max_outputs;
-    return Bands(pass, std::max(l1_elements / per_pixel, pixels), x);
-  };
-  const auto cost_per_pixel = [&](const Bands& bands) {
-    const int64_t copying = copy_cost * bands.copies.copies * std::min(pass.y.stride, pass.y.taps);
-    const auto cost = static_cast<double>(copying + blocks.max_outputs * pass.y.taps * pass.x.taps);
-    return cost * static_cast<double>(bands[0].line()) /
-           static_cast<double>(bands[0].columns.size());
-  };
-  const Bands separate = bands_with(ColumnCopies::one_per_tap(pass.x));
-  const Bands shared = bands_with(ColumnCopies::shared(pass.x));
-  const bool shares =
-      sharing == Sharing::allowed && cost_per_pixel(shared) < cost_per_pixel(separate);
-  return shares ? shared : separate;
-}
-
-/// Whether all of a band's pixels are evenly spaced in the result.
-bool is_one_run(const Pass& pass, const Band& band) {
-  return band.slices.size() == 1 && band.margin == 0 &&
-         pass.y.result_stride == band.columns.size() * pass.x.result_stride;
-}
-
-/// Calls `body(offset in the band, offset in a channel of the result, length)` for each run of a
-/// band's pixels that is evenly spaced in the result.
-template <class Body>
-PULLBACK_INLINE void each_run(const Pass& pass, const Band& band, const int64_t* slice_offsets,
-                              const Body& body) {
-  const int64_t line = band.line(), slices = band.slices.size();
-  int64_t corner = pass.y.result_offset(band.rows.begin) + pass.x.result_offset(band.columns.begin);
-  const int64_t rows = is_one_run(pass, band) ? 1 : band.rows.size();
-  const int64_t length = is_one_run(pass, band) ? band.pixels() : band.columns.size();
-  for (int64_t row = 0; row < rows; ++row, corner += pass.y.result_stride) {
-    for (int64_t s = 0; s < slices; ++s)
-      body((row * slices + s) * line, slice_offsets[s] + corner, length);
-  }
-}
-
-void list_slice_offsets(const Pass& pass, int64_t group, const Band& band,
-                        std::vector<int64_t>& offsets) {
-  offsets.clear();
-  for (int64_t s = band.slices.begin; s < band.slices.end; ++s)
-    offsets.push_back(pass.result_offset(group, s));
-}
-
-// ---- The result ----
 
 /// Up to this many rows get a wider tile, to have enough independent sums in flight.
 constexpr int few_rows = 3;
@@ -125,10 +48,8 @@ struct BandProduct {
     constexpr int max_rows = 6;
     if (rows <= few_rows) {
       return with_count<few_rows>(rows, [&]<int Rows>(Int<Rows>) {
-        constexpr int vectors = std::min(Rows == 1 ? 8 : tile_sums / 3, max_tile_vectors);
-        for (int64_t x = 0; x < columns; x += vectors * lanes<T>) {
-          tile<Rows, vectors>(0, x);
-        }
+        constexpr int vectors = Rows == 1 ? max_tile_vectors : tile_sums / few_rows;
+        for (int64_t x = 0; x < columns; x += vectors * lanes<T>) tile<Rows, vectors>(0, x);
       });
     }
     constexpr int max_vectors = tile_sums / max_rows;
@@ -159,76 +80,6 @@ PULLBACK_INLINE void store_run(const T* sums, int64_t length, T* to, int64_t str
   const int64_t last = length - lanes<T>;  // The last vector may overlap the one before.
   each_vector<T>(last, [=](int64_t i, auto) { store(to + i, load_once(sums + i)); });
   store(to + last, load(sums + last));
-}
-
-// ---- The weight's gradient ----
-
-/// gradient[output, term] += the sum over the pixels of cotangent[output, pixel] * pixels[term,
-/// pixel].
-template <class T>
-struct BandDotProducts {
-  /// A tile that overhangs the last term repeats it, and drops those sums.
-  template <int Rows, int Terms>
-  [[gnu::noinline]] void tile(int64_t row, int64_t first_term) const {
-    const T *g[Rows], *p[Terms];
-    for (int r = 0; r < Rows; ++r) g[r] = cotangent + (row + r) * cotangent_pitch;
-    for (int t = 0; t < Terms; ++t) p[t] = pixels + terms[std::min(first_term + t, term_count - 1)];
-
-    constexpr int padded_sums = (Rows * Terms + lanes<T> - 1) / lanes<T> * lanes<T>;
-    Vec<T> sums[padded_sums] = {};
-    each_vector<T>(
-        pixel_count, [&](int64_t x, auto count) __attribute__((always_inline)) {
-          Vec<T> factors[Rows];
-          PULLBACK_UNROLL
-          for (int r = 0; r < Rows; ++r) factors[r] = load(g[r] + x, count);
-          PULLBACK_UNROLL
-          for (int t = 0; t < Terms; ++t) {
-            const Vec<T> values = count < lanes<T> ? load(p[t] + x, count) : load_once(p[t] + x);
-            PULLBACK_UNROLL
-            for (int r = 0; r < Rows; ++r) sums[r * Terms + t] += factors[r] * values;
-          }
-        });
-
-    T dots[padded_sums];
-    PULLBACK_UNROLL
-    for (int i = 0; i < padded_sums; i += lanes<T>) store(dots + i, horizontal_sums<T>(sums + i));
-    const int64_t kept = std::min<int64_t>(Terms, term_count - first_term);
-    for (int r = 0; r < Rows; ++r) {
-      T* to = gradient + (row + r) * gradient_stride + first_term;
-      if (Terms == 4 && kept == 4) {
-        add_to<4>(to, dots + r * Terms);
-      } else {
-        for (int64_t t = 0; t < kept; ++t) to[t] += dots[r * Terms + t];
-      }
-    }
-  }
-
-  void compute(int64_t rows) const {
-    // One row, as in a depthwise convolution, takes the nine taps of a 3x3 window at once.
-    constexpr int one_row_terms = 9, tile_terms = 4, max_rows = vector_registers == 32 ? 4 : 3;
-    if (rows == 1) {
-      for (int64_t t = 0; t < term_count; t += one_row_terms) tile<1, one_row_terms>(0, t);
-      return;
-    }
-    for (int64_t t = 0; t < term_count; t += tile_terms) {
-      each_row_tile<max_rows>(
-          rows, [&]<int Rows>(int64_t row, Int<Rows>) { tile<Rows, tile_terms>(row, t); });
-    }
-  }
-
-  const T* cotangent;
-  int64_t cotangent_pitch;
-  const T* pixels;
-  int64_t pixel_count;
-  const int64_t* terms;
-  int64_t term_count;
-  T* gradient;
-  int64_t gradient_stride;
-};
-
-double ns_per_band(const Band& band, int64_t terms, int64_t outputs) {
-  const int64_t per_pixel = (terms + copy_cost) * (outputs + copy_cost);
-  return ns_per_multiply_add * static_cast<double>(band.pixels() * per_pixel);
 }
 
 }  // namespace
@@ -291,71 +142,7 @@ void convolve_directly(const Pass& pass, const T* image, const T* weight, const 
   });
 }
 
-/// A task owns one block of the gradient. If there are few blocks, the bands are split into parts
-/// too, each with a gradient of its own. The shapes alone decide that, and not the threads.
-template <class T>
-void weight_gradient_directly(const Pass& pass, const T* image, const T* cotangent, T* gradient,
-                              Sharing sharing) {
-  constexpr int64_t band_pixels = 768;  // Each band ends by summing across the lanes.
-  constexpr int64_t wanted_tasks = 32;
-  const ChannelBlocks blocks(pass);
-  const Bands bands = choose_bands<T>(pass, blocks, band_pixels, sharing);
-  const int64_t per_group = blocks.of_outputs * blocks.of_inputs,
-                per_part = pass.groups * per_group;
-  const int64_t parts = std::min(bands.count(), ceil_div(wanted_tasks, per_part));
-  const int64_t size = pass.groups * pass.weight_group_stride;
-  const double ns_per_task =
-      static_cast<double>(ceil_div(bands.count(), parts)) *
-      ns_per_band(bands[0], blocks.max_inputs * pass.taps(), blocks.max_outputs);
-
-  const auto run_tasks = [&](T* partials, int64_t begin, int64_t end) {
-    UnfoldedBand<T> unfolded(pass, bands, blocks.max_inputs);
-    const int64_t pitch = spread_pitch<T>(bands[0].pixels() + bands.copies.margin);
-    const Scratch<T> packed(blocks.max_outputs * pitch);
-    std::vector<int64_t> slice_offsets;
-    for (int64_t task = begin; task < end; ++task) {
-      const int64_t part = task / per_part, group = task % per_part / per_group;
-      const Range outputs = nth_part(pass.outputs, blocks.of_outputs, task % blocks.of_outputs);
-      const Range inputs =
-          nth_part(pass.inputs, blocks.of_inputs, task % per_group / blocks.of_outputs);
-      const int64_t terms = inputs.size() * pass.taps(), stride = pass.weight_output_stride;
-      T* block = partials + part * size + group * pass.weight_group_stride +
-                 outputs.begin * stride + inputs.begin * pass.taps();
-      for (int64_t o = 0; o < outputs.size(); ++o) std::fill_n(block + o * stride, terms, T{});
-
-      const Range own_bands = nth_part(bands.count(), parts, part);
-      for (int64_t b = own_bands.begin; b < own_bands.end; ++b) {
-        const Band band = bands[b];
-        unfolded.move_to(group, band);
-        unfolded.unfold(image, inputs);
-        list_slice_offsets(pass, group, band, slice_offsets);
-        for (int64_t o = outputs.begin; o < outputs.end; ++o) {
-          const T* channel = cotangent + o * pass.result_channel_stride;
-          T* to = packed + (o - outputs.begin) * pitch;
-          each_run(pass, band, slice_offsets.data(),
-                   [=](int64_t pixel, int64_t at, int64_t length) {
-                     each_vector<T>(length, [=](int64_t i, auto count) {
-                       store(to + pixel + i, load(channel + at + i, count));
-                     });
-                     for (int64_t i = 0; i < band.margin; i += lanes<T>)
-                       store_zeros(to + pixel + length + i);
-                   });
-        }
-        BandDotProducts<T>{packed,           pitch, unfolded.data(), band.pixels(),
-                           unfolded.terms(), terms, block,           stride}
-            .compute(outputs.size());
-      }
-    }
-  };
-  sum_partials(parts, size, gradient, [&](T* partials) {
-    parallel_for(parts * per_part, ns_per_task,
-                 [&](int64_t begin, int64_t end) { run_tasks(partials, begin, end); });
-  });
-}
-
 template void convolve_directly(const Pass&, const float*, const float*, const float*, float*);
 template void convolve_directly(const Pass&, const double*, const double*, const double*, double*);
-template void weight_gradient_directly(const Pass&, const float*, const float*, float*, Sharing);
-template void weight_gradient_directly(const Pass&, const double*, const double*, double*, Sharing);
 
 }  // namespace pullback::cpu

@@ -49,6 +49,8 @@ struct Pass {
 };
 
 inline constexpr double ns_per_multiply_add = 0.02;
+/// Copying a pixel costs about as much as this many multiplications by it.
+inline constexpr int64_t copy_cost = 12;
 
 /// Whether taps may share their copies of the image. The weight's gradient then has extra terms,
 /// each a pixel times 0, which are harmless only if that pixel is finite.
@@ -61,6 +63,10 @@ void convolve_directly(const Pass& pass, const T* image, const T* weight, const 
 template <class T>
 void weight_gradient_directly(const Pass& pass, const T* image, const T* cotangent, T* gradient,
                               Sharing sharing);
+
+/// Adds the image's gradient to `gradient`, window by window.
+template <class T>
+void scatter_windows(const Conv& k, const T* weight, const T* cotangent, T* gradient);
 
 /// Winograd's method. These return false, and the result is still to be computed, if the method
 /// does not suit the pass or if it met a value that is not finite.
@@ -83,7 +89,7 @@ void sum_partials(int64_t count, int64_t size, T* total, const Fill& fill) {
 template <int MaxRows, class Body>
 PULLBACK_INLINE void each_row_tile(int64_t rows, const Body& body) {
   int64_t first = 0;
-  for (; rows - first >= 2 * MaxRows; first += MaxRows) body(first, Int<MaxRows>{});
+  for (; rows - first >= int64_t{2} * MaxRows; first += MaxRows) body(first, Int<MaxRows>{});
   while (first < rows) {
     const int64_t remaining = rows - first;
     const int64_t height = remaining > MaxRows ? (remaining + 1) / 2 : remaining;

@@ -4,63 +4,9 @@
 // further on. The taps along x can share copies likewise, if rows are given a few more columns.
 #pragma once
 
-#include <numeric>
-#include <vector>
-
-#include "backends/cpu/conv/pass.h"
+#include "backends/cpu/conv/bands.h"
 
 namespace pullback::cpu {
-
-/// Which copy each tap along x reads. Tap t reads copy t % copies, from column t / copies * shift.
-struct ColumnCopies {
-  static ColumnCopies one_per_tap(const Window& x) { return {x.taps, 0, 0}; }
-  static ColumnCopies shared(const Window& x) {
-    const int64_t divisor = std::gcd(x.stride, x.dilation), shift = x.dilation / divisor;
-    const int64_t copies = std::min(x.stride / divisor, x.taps);
-    return {copies, shift, (x.taps - 1) / copies * shift};
-  }
-
-  int64_t copies, shift;
-  int64_t margin;  // the columns that this adds to each row, whose results are dropped
-};
-
-/// A box of the result's pixels, in the order [rows, slices, columns and margin]. Small images thus
-/// lie side by side, and fill whole vectors.
-struct Band {
-  int64_t line() const { return columns.size() + margin; }
-  int64_t width() const { return slices.size() * line(); }
-  int64_t pixels() const { return rows.size() * width() - margin; }
-
-  Range slices, rows, columns;
-  int64_t margin;
-};
-
-/// A pass's pixels, cut into nearly equal bands of at most `target` pixels, not counting margins.
-class Bands {
- public:
-  Bands(const Pass& pass, int64_t target, ColumnCopies copies) : copies(copies), pass_(pass) {
-    // A band of one long row would unfold as many rows as it has taps.
-    const int64_t min_rows = std::min({pass.y.taps, pass.y.out, int64_t{4}});
-    column_parts_ = ceil_div(pass.x.out, target / std::max<int64_t>(min_rows, 1));
-    const int64_t rows = target / ceil_div(pass.x.out, column_parts_);
-    row_parts_ = ceil_div(pass.y.out, rows);
-    slice_parts_ = ceil_div(pass.slices(), std::max<int64_t>(rows / pass.y.out, 1));
-  }
-
-  int64_t count() const { return slice_parts_ * row_parts_ * column_parts_; }
-  /// No band is larger than the first along any axis.
-  Band operator[](int64_t i) const {
-    return {nth_part(pass_.slices(), slice_parts_, i / column_parts_ / row_parts_),
-            nth_part(pass_.y.out, row_parts_, i / column_parts_ % row_parts_),
-            nth_part(pass_.x.out, column_parts_, i % column_parts_), copies.margin};
-  }
-
-  const ColumnCopies copies;
-
- private:
-  const Pass& pass_;
-  int64_t slice_parts_, row_parts_, column_parts_;
-};
 
 /// The distance between arrays of `size` elements that are read side by side. It leaves a vector
 /// to spare, and is an odd number of cache lines, so that they fall into different cache sets.

@@ -11,96 +11,12 @@
 #include <bit>
 #include <vector>
 
-#include "backends/cpu/conv/winograd_tiles.h"
+#include "backends/cpu/conv/winograd_plan.h"
 #include "core/environment.h"
 
 namespace pullback::cpu {
 namespace winograd {
 namespace {
-
-/// A register tile has three quarters of the vector registers, and is as wide as a panel.
-constexpr int panel_vectors = 2, panel_outputs = panel_vectors * width;
-constexpr int register_rows = vector_registers * 3 / 4 / panel_vectors;
-constexpr int window_taps = 9;
-
-/// The distance between components of `size` vectors. Being an odd number of cache lines, it keeps
-/// the 36 components in different cache sets.
-int64_t component_pitch(int64_t size) {
-  constexpr int64_t line = cache_line_bytes / vector_bytes;
-  return (ceil_div(size, line) | 1) * line;
-}
-
-/// How a pass is cut into strips, bands of strips, and panels.
-struct Plan {
-  explicit Plan(const Pass& pass) : pass(pass) {
-    // Each transformed weight is read once per band, so a band needs many tiles. Beyond that, it
-    // grows only as far as its transformed pixels fit the L2 cache.
-    constexpr int64_t min_band_tiles = 36, max_band_tiles = 60, band_bytes = 256 * 1024;
-    const int64_t fitting = band_bytes / (components * input_vectors * vector_bytes);
-    const int64_t target = std::clamp(fitting, min_band_tiles, max_band_tiles);
-    const int64_t dilation = pass.x.dilation, spans = ceil_div(pass.x.out, tile_outputs * dilation);
-    const int64_t strip_spans = ceil_div(spans, ceil_div(spans * dilation, target));
-    strip_columns = std::min(strip_spans * tile_outputs * dilation, pass.x.out);
-    strips_per_row = ceil_div(pass.x.out, strip_columns);
-    strips = pass.slices() * tile_rows * strips_per_row;
-    const int64_t strip_tiles = tiles_along(strip_columns, dilation);
-    bands = ceil_div(strips, std::max<int64_t>((target + strip_tiles / 2) / strip_tiles, 1));
-    band_tiles = ceil_div(strips, bands) * strip_tiles;
-    pixels_pitch = component_pitch(input_vectors * band_tiles);
-    outputs_pitch = component_pitch(panel_vectors * band_tiles);
-  }
-
-  /// Lists the strips of a band, and returns their number of tiles.
-  int64_t list_strips(int64_t band, std::vector<Strip>& list) const {
-    const Range own = nth_part(strips, bands, band);
-    const int64_t dilation = pass.y.dilation;
-    int64_t count = 0;
-    list.clear();
-    for (int64_t i = own.begin; i < own.end; ++i) {
-      const int64_t left = i % strips_per_row * strip_columns, row = i / strips_per_row % tile_rows;
-      const Range columns{left, std::min(left + strip_columns, pass.x.out)};
-      list.push_back({.slice = i / strips_per_row / tile_rows,
-                      .row = row / dilation * tile_outputs * dilation + row % dilation,
-                      .columns = columns,
-                      .tiles = tiles_along(columns.size(), pass.x.dilation)});
-      count += list.back().tiles;
-    }
-    return count;
-  }
-
-  /// Whichever side is smaller is transformed once and shared by all threads: the image or the
-  /// weights. The other is transformed piece by piece, by the task that uses the piece.
-  bool shares_pixels() const { return tiles <= 2 * pass.outputs; }
-
-  /// Rough costs, in vector multiplications: the transforms of a vector of channels for one tile,
-  /// the transform of a vector of weights, and a product with them.
-  static constexpr double tile_cost = 300, weight_cost = 200;
-  double cost() const {
-    const auto weights = static_cast<double>(inputs * output_vectors);
-    const double per_tile =
-        components * weights + tile_cost * static_cast<double>(input_vectors + output_vectors);
-    return static_cast<double>(tiles) * per_tile + weight_cost * weights;
-  }
-  double direct_cost() const {
-    constexpr double unfolding_cost = 1.15;
-    return unfolding_cost * static_cast<double>(pass.slices() * pass.y.out * pass.x.out) *
-           static_cast<double>(inputs * window_taps * pass.outputs) / width;
-  }
-  double ns_per_group() const { return cost() * width * ns_per_multiply_add; }
-
-  const Pass& pass;
-  int64_t inputs = pass.inputs * pass.z.taps;
-  int64_t input_vectors = ceil_div(inputs, width), output_vectors = ceil_div(pass.outputs, width);
-  int64_t panels = ceil_div(output_vectors, panel_vectors);
-  int64_t tile_rows = tiles_along(pass.y.out, pass.y.dilation);
-  int64_t tiles = pass.slices() * tile_rows * tiles_along(pass.x.out, pass.x.dilation);
-  int64_t strip_columns, strips_per_row, strips, bands, band_tiles;
-
-  // The layouts of what is transformed, in vectors.
-  int64_t pixels_pitch;   // a band's pixels:   [component, vector of inputs, tile]
-  int64_t outputs_pitch;  // a band's panel:    [component, vector of outputs, tile]
-  int64_t weights_pitch = component_pitch(inputs * panel_vectors);  // [component, input, vector]
-};
 
 bool suits(const Pass& pass) {
   static const bool enabled = environment_number("PULLBACK_WINOGRAD", 0, 1).value_or(1) == 1;
@@ -113,70 +29,6 @@ bool suits(const Pass& pass) {
   if (!enabled || !fits(pass.y) || !fits(pass.x) || !has_dense_rows) return false;
   const Plan plan(pass);
   return plan.cost() < plan.direct_cost();
-}
-
-// ---- The products ----
-
-/// results[tile, output] = the sum over the inputs of pixels[tile, input] * weights[input, output],
-/// for `Rows` tiles. `stride` is the distance between two vectors of one tile. The hardware does
-/// not foresee such steps, so this prefetches the same tiles of the next component, `ahead`.
-template <int Rows, int Vectors>
-[[gnu::noinline]] void multiply_tiles(const Floats* pixels, const Floats* weights, int64_t inputs,
-                                      int64_t stride, int64_t ahead, Floats* results) {
-  Floats sums[Rows][Vectors] = {};
-  const auto add_input = [&](int lane) __attribute__((always_inline)) {
-    const float* column = reinterpret_cast<const float*>(pixels) + lane;
-    PULLBACK_UNROLL
-    for (int r = 0; r < Rows; ++r) {
-      PULLBACK_UNROLL
-      for (int v = 0; v < Vectors; ++v) sums[r][v] += column[r * width] * weights[v];
-    }
-    weights += panel_vectors;
-  };
-  for (; inputs > 0; inputs -= width, pixels += stride) {
-    const int count = static_cast<int>(std::min<int64_t>(inputs, width));
-    prefetch<l2_cache>(pixels + ahead, Rows);
-#pragma GCC unroll 1
-    for (int lane = 0; lane < count; ++lane) add_input(lane);
-  }
-  PULLBACK_UNROLL
-  for (int r = 0; r < Rows; ++r) {
-    PULLBACK_UNROLL
-    for (int v = 0; v < Vectors; ++v) results[v * stride + r] = sums[r][v];
-  }
-}
-
-/// gradient[input, output] += the sum over the tiles of pixels[tile, input] * cotangents[tile,
-/// output], for `Rows` inputs from `first_input` on.
-template <int Rows, int Vectors>
-[[gnu::noinline]] void add_outer_products(const Floats* pixels, uint64_t first_input,
-                                          const Floats* cotangents, int64_t tiles, int64_t stride,
-                                          Floats* gradient, WriteMode mode) {
-  const float* rows[Rows];
-  PULLBACK_UNROLL
-  for (int r = 0; r < Rows; ++r) {
-    const uint64_t input = first_input + r;
-    rows[r] = reinterpret_cast<const float*>(pixels + input / width * stride) + input % width;
-  }
-  Floats* const to = gradient + first_input * panel_vectors;
-  prefetch(to, Rows * panel_vectors);
-  Floats sums[Rows][Vectors] = {};
-  for (int64_t tile = 0; tile < tiles; ++tile) {
-    PULLBACK_UNROLL
-    for (int r = 0; r < Rows; ++r) {
-      PULLBACK_UNROLL
-      for (int v = 0; v < Vectors; ++v)
-        sums[r][v] += rows[r][tile * width] * cotangents[v * stride + tile];
-    }
-  }
-  PULLBACK_UNROLL
-  for (int r = 0; r < Rows; ++r) {
-    PULLBACK_UNROLL
-    for (int v = 0; v < Vectors; ++v) {
-      Floats& total = to[r * panel_vectors + v];
-      total = mode == WriteMode::add ? total + sums[r][v] : sums[r][v];
-    }
-  }
 }
 
 // ---- The steps that tasks are made of ----
@@ -226,7 +78,7 @@ class Worker {
       PULLBACK_UNROLL
       for (int x = 0; x < 3; ++x) transform_line<3>(from_weights, taps + x, 3, columns + x, 3);
       PULLBACK_UNROLL
-      for (int y = 0; y < tile_pixels; ++y)
+      for (int64_t y = 0; y < tile_pixels; ++y)
         transform_line<3>(from_weights, columns + 3 * y, 1, to + y * tile_pixels * pitch + index,
                           pitch);
     });
@@ -279,7 +131,7 @@ class Worker {
     each_window(group_, panel, [&](const LaneRows& rows, int64_t offset, int64_t index) {
       Floats columns[tile_pixels * 3], taps[window_taps];
       PULLBACK_UNROLL
-      for (int y = 0; y < tile_pixels; ++y) {
+      for (int64_t y = 0; y < tile_pixels; ++y) {
         transform_line<tile_pixels>(to_weight_gradients, from + y * tile_pixels * pitch + index,
                                     pitch, columns + 3 * y, 1);
       }

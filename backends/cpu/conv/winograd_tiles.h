@@ -212,7 +212,7 @@ class StripTransformer {
                        const LaneRows& channels, float* result) const {
     Floats* const rows = rows_;
     const int64_t row_pitch = row_pitch_, step = x_.dilation;
-    for (int r = 0; r < tile_pixels; ++r) {
+    for (int64_t r = 0; r < tile_pixels; ++r) {
       each_tile(strip, [=](int64_t tile, int64_t column) {
         transform_line<tile_pixels>(to_outputs, tiles + r * tile_pixels * pitch + tile, pitch,
                                     rows + r * row_pitch + column, step);
@@ -277,7 +277,7 @@ class StripTransformer {
         for (int r = 0; r < tile_pixels; ++r) rows[r * row_pitch + i] = Floats{};
       }
     }
-    for (int r = 0; r < tile_pixels; ++r) {
+    for (int64_t r = 0; r < tile_pixels; ++r) {
       each_tile(strip, [=](int64_t tile, int64_t column) {
         transform_line<Side>(transform, rows + r * row_pitch + column, step,
                              tiles + r * tile_pixels * pitch + tile, pitch);

@@ -5,8 +5,6 @@
 
 namespace pullback::cpu {
 
-void run(const Sum& k);
-
 namespace {
 
 using Sums = NormSums<double>;
@@ -176,8 +174,8 @@ void compute_in_blocks(const NormGrad& k) {
                      bias_sums + block * weights);
     }
   });
-  run(Sum{k.dtype, {1, blocks, weights}, weight_sums, k.weight_grad});
-  run(Sum{k.dtype, {1, blocks, weights}, bias_sums, k.bias_grad});
+  launch(Device(), Sum{k.dtype, {1, blocks, weights}, weight_sums, k.weight_grad});
+  launch(Device(), Sum{k.dtype, {1, blocks, weights}, bias_sums, k.bias_grad});
 }
 
 template <class Kernel>

@@ -72,10 +72,11 @@ struct NormSteps {
   double scale(int64_t group) const { return 1 / std::sqrt(variance[group] + eps); }
 
   NormTerms<T> terms(int64_t group, const NormSums<double>& sums) const {
-    const auto centre = static_cast<T>(mean[group]);
     const double factor = scale(group);
-    return {centre, static_cast<T>(factor), static_cast<T>((centre - mean[group]) * factor),
-            static_cast<T>(sums.u * share), static_cast<T>(sums.ud * share * factor)};
+    auto result = NormTerms<T>::of(mean[group], factor);
+    result.mean_u = static_cast<T>(sums.u * share);
+    result.mean_uz = static_cast<T>(sums.ud * share * factor);
+    return result;
   }
 
   PULLBACK_INLINE void write(int64_t at, int64_t size, const NormTerms<Vec<T>>& group,

@@ -233,7 +233,13 @@ class Worker {
       plan_.to_cotangent->multiply({given_of(slot), 1, given_pitch_}, points.size(),
                                    {rows_of(slot), pitch_});
     });
-    if (k_.results.features) moments_.scatter({rows_, pitch_}, round, features_gradient_, threads_);
+    // Groups of moments take turns within each scatter. Where there are several, the order of the
+    // sums must not depend on the round's length, which the threads decide.
+    const int64_t step = moments_.groups() > 1 ? plan_.block : round.size();
+    for (int64_t i = 0; k_.results.features && i < round.size(); i += step) {
+      const Range points{round.begin + i, std::min(round.begin + i + step, round.end)};
+      moments_.scatter({rows_ + i * pitch_, pitch_}, points, features_gradient_, threads_);
+    }
     if (k_.results.position) {
       moments_.scatter_to_position({rows_, pitch_}, features_, round,
                                    of_cloud(k_.results.position, k_.dims));

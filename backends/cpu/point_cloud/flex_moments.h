@@ -21,7 +21,7 @@ class Moments {
         points_(k.neighbors.points),
         neighbors_(k.neighbors.count),
         pitch_(has_few_channels() ? k.channels : round_up(k.channels, lanes<T>)),
-        coordinates_(ceil_div(k.dims + 1, max_group_size) * points_),
+        coordinates_(groups() * points_),
         ids_((points_ + max_points_ahead) * neighbors_) {
     std::fill_n(ids_ + points_ * neighbors_, max_points_ahead * neighbors_, 0);
   }
@@ -31,6 +31,7 @@ class Moments {
     return static_cast<double>(k.neighbors.count * (k.dims + 1)) *
            (ns_per_offset + ns_per_multiply_add * static_cast<double>(k.channels));
   }
+  int64_t groups() const { return ceil_div(k_.dims + 1, max_group_size); }
   int64_t pitch() const { return pitch_; }
 
   /// Turns to cloud number `item` of the batch.

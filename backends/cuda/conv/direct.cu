@@ -16,7 +16,7 @@ __global__ void sum_windows(Conv k, Windows windows, IndexSpace<6> outputs) {
     T sum = 0;
     for (int64_t c = 0; c < k.in_channels; ++c, plane += windows.pixels, weight += windows.taps) {
       windows.for_each_tap(d, i, j, [&](int64_t tap, int64_t pixel) {
-        if (pixel != Windows::outside) sum = std::fma(weight[tap], plane[pixel], sum);
+        sum = std::fma(weight[tap], pixel == Windows::outside ? T{} : plane[pixel], sum);
       });
     }
     as<T>(k.arrays.result)[item] = k.bias == nullptr ? sum : sum + as<T>(k.bias)[channel];
@@ -58,9 +58,9 @@ struct WeightGradient {
     const auto [g, o, c, tap_z, tap_y, tap_x] = weights.unravel(weight).at;
     const auto [n, d, i, j] = terms.unravel(term).at;
     const int64_t pixel = windows.pixel(d, i, j, tap_z, tap_y, tap_x);
-    if (pixel == Windows::outside) return 0;
     const int64_t group = n * k.groups + g, position = term - n * windows.positions;
-    return as<T>(k.arrays.first)[(group * k.in_channels + c) * windows.pixels + pixel] *
+    const T* plane = as<T>(k.arrays.first) + (group * k.in_channels + c) * windows.pixels;
+    return (pixel == Windows::outside ? T{} : plane[pixel]) *
            as<T>(k.arrays.output)[(group * k.out_channels + o) * windows.positions + position];
   }
   __device__ void store(int64_t weight, T sum) const { as<T>(k.arrays.result)[weight] = sum; }

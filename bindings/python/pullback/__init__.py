@@ -37,5 +37,5 @@ from ._viewer import tape as tape
 if not _TYPE_CHECKING:
     __all__ = [name for name in dir() if not name.startswith("_")]
     __getattr__ = _habits.module_getattr(__name__)
-    linalg.__getattr__ = _habits.module_getattr(linalg.__name__)
-    nn.__getattr__ = _habits.module_getattr(nn.__name__)
+    for _submodule in (linalg, nn, optim):
+        vars(_submodule)["__getattr__"] = _habits.module_getattr(_submodule.__name__)

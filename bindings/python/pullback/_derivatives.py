@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from . import _core
 from ._core import Tensor
+from ._habits import advised
+from ._replaced_buffers import ReplacedBuffers
 from ._thread_context import ThreadContext
 
 if TYPE_CHECKING:
@@ -101,6 +103,7 @@ def custom_op(
     return _CustomOp(name, forward, pullback)
 
 
+@advised
 def recompute(f: Callable[..., Result], *xs: Any) -> Result:
     """`f(*xs)`, saving only `xs` for the backward pass, which runs `f` again.
 
@@ -111,12 +114,14 @@ def recompute(f: Callable[..., Result], *xs: Any) -> Result:
     """
     _check_callable("recompute", "f", f)
     container: Any = None  # the type of the tuple or list that `f` returns
+    replaced_buffers = ReplacedBuffers()
 
     def results() -> list[Tensor | None]:
         nonlocal container
-        y = f(*xs)
+        with replaced_buffers.run():
+            y = f(*xs)
         container = type(y) if isinstance(y, tuple | list) else None
-        ys = list(y) if isinstance(y, tuple | list) else [y]
+        ys: list[Any] = list(y) if isinstance(y, tuple | list) else [y]
         for item in ys:
             if not isinstance(item, Tensor | None):
                 raise TypeError(

@@ -21,7 +21,8 @@ NAMES = {
     "unsqueeze": "pb.expand_dims(x, axis)",
     "expand expand_as": "pb.broadcast_to(x, shape)",
     "cat concatenate hstack vstack repeat tile": "pb.concat([x, y], axis)",
-    "chunk tensor_split": "pb.split(x, n, axis)",
+    "chunk tensor_split": "pb.split(x, number_of_parts, axis)",
+    "split": "pb.split(x, number_of_parts, axis) or pb.split(x, indices_of_cuts, axis)",
     "unbind": "pb.unstack(x, axis)",
     "narrow select": "x[:, start:stop]",
     "gather take_along_dim": "pb.take_along_axis(x, indices, axis)",
@@ -32,7 +33,12 @@ NAMES = {
     "data": "x.detach()",
     "copy_ fill_": "parameter.assign(value)",
     "zero_": "parameter.assign(0) or optimizer.zero_grad()",
-    "requires_grad_ Parameter": "pb.tensor(x, requires_grad=True)",
+    "requires_grad_": "parameter.requires_grad = False or pb.tensor(x, requires_grad=True)",
+    "Parameter": "pb.tensor(x, requires_grad=True)",
+    "is_leaf": "x.is_parameter",
+    "grad_fn": "pb.tape(x)",
+    "detach_": "x.detach()",
+    "device": "'cpu' or 'cuda'",
     "retain_grad autograd": "pb.gradients(y, [x])",
     "inference_mode set_grad_enabled": "pb.no_grad()",
     "is_grad_enabled": "pb.is_recording()",
@@ -89,8 +95,60 @@ NAMES = {
     "mm bmm mv dot": "x @ y",
     "inverse": "pb.linalg.inv(x)",
     "cross": "pb.linalg.cross(x, y, axis)",
+    "sign": "pb.where(x == 0, 0, pb.where(x > 0, 1, -1))",
+    "one_hot": "pb.eye(n)[indices]",
+    "unfold": "pb.stack([x[:, :-1], x[:, 1:]], axis)",
+    "dropout Dropout": "x * (pb.Random(seed).uniform(x.shape) > p) / (1 - p)",
+    "mse_loss MSELoss": "((x - y) ** 2).mean()",
+    "l1_loss L1Loss": "abs(x - y).mean()",
+    "adaptive_avg_pool2d AdaptiveAvgPool2d": "x.mean((-2, -1), keepdims=True)",
+    # Layers without state are functions here, which a Sequential takes as they are.
+    "ModuleList ParameterList": "[x, y]",
+    "ModuleDict ParameterDict": "{'name': x}",
+    "Identity": "pb.nn.Sequential()",
+    "Flatten": "lambda x: x.reshape((len(x), -1))",
+    "MaxPool2d": "lambda x: pb.max_pool2d(x, 2)",
+    "MaxPool3d": "lambda x: pb.max_pool3d(x, 2)",
+    "AvgPool2d": "lambda x: pb.avg_pool2d(x, 2)",
+    "AvgPool3d": "lambda x: pb.avg_pool3d(x, 2)",
+    "Upsample": "lambda x: pb.interpolate(x, scale_factor=2, mode='nearest')",
+    "Sigmoid": "pb.sigmoid",
+    "Tanh": "pb.tanh",
+    "GELU": "pb.gelu",
+    "SiLU": "pb.silu",
+    "Softplus": "pb.softplus",
+    "Softmax": "pb.softmax",
+    "CrossEntropyLoss": "pb.cross_entropy",
+    "init": "parameter.assign(value)",
+    "utils clip_grad_norm_": "pb.optim.clip_grad_norm",
+    "lr_scheduler": "optimizer.lr = value",
 }
-SPELLINGS = {name: ours for names, ours in NAMES.items() for name in names.split()}
+# The same for the methods and attributes of a module, which is called `module`.
+MODULE_NAMES = {
+    "zero_grad": "optimizer.zero_grad()",
+    "cuda": "module.to('cuda')",
+    "cpu": "module.to('cpu')",
+    "requires_grad_": "for w in module.parameters(): w.requires_grad = False",
+    "children named_children modules named_modules apply": "vars(module) or module.parameters()",
+    "add_module register_module register_parameter": "module.name = x",
+    "append extend insert": "pb.nn.Sequential(*layers)",
+    "in_channels out_channels kernel_size in_features out_features": "module.weight.shape",
+}
+
+
+def _by_name(table: dict[str, str]) -> dict[str, str]:
+    return {name: ours for names, ours in table.items() for name in names.split()}
+
+
+SPELLINGS, MODULE_SPELLINGS = _by_name(NAMES), _by_name(MODULE_NAMES)
+
+DTYPES = {
+    "half": "pb.float16",
+    "float": "pb.float32",
+    "double": "pb.float64",
+    "int": "pb.int32",
+    "long": "pb.int64",
+}
 
 # Their keywords, each with those of ours that can mean the same. A function has at most one.
 KEYWORDS = {
@@ -111,7 +169,22 @@ KEYWORDS = {
     "gradient grad_outputs": "cotangent",
     "outputs": "y",
     "inputs": "xs",
+    "in_channels": "c_in",
+    "out_channels": "c_out",
+    "in_features": "n_in",
+    "out_features": "n_out",
 }
+# Keywords that have no counterpart, with what does their job.
+OTHER_KEYWORDS = {
+    "padding_mode": "`pb.pad(x, pad_width, mode=...)` before a layer without padding",
+    "device": "`.to(device)` after the call",
+    "set_to_none": "`zero_grad()`, which always sets them to None",
+    "use_reentrant": "`pb.recompute(f, x)`",
+}
+
+
+def _instead(message: str, ours: str | None) -> str:
+    return f"{message}. Write `{ours.replace(' or ', '` or `')}` instead." if ours else message
 
 
 def missing_attribute(owner: str, name: str) -> str:
@@ -122,21 +195,34 @@ def missing_attribute(owner: str, name: str) -> str:
         ours = SPELLINGS.get(known, f"pb.{known}" if callable(package.get(known)) else None)
         if ours is not None:
             reason = "" if known == name else " Nothing changes in place, so keep the result."
-            return f"{message}. Write `{ours.replace(' or ', '` or `')}` instead.{reason}"
+            return _instead(message, ours) + reason
     return message
+
+
+def missing_module_attribute(module: object, name: str) -> str:
+    """The message for an attribute that a layer or a model lacks."""
+    message = f"'{type(module).__name__}' object has no attribute '{name}'"
+    return _instead(message, MODULE_SPELLINGS.get(name))
 
 
 def module_getattr(module: str) -> Callable[[str], NoReturn]:
     """A `__getattr__` for the module of that name."""
 
     def fail(name: str) -> NoReturn:
-        raise AttributeError(missing_attribute(f"module '{module}'", name))
+        owner = f"module '{module}'"
+        if name in DTYPES:
+            raise AttributeError(_instead(f"{owner} has no attribute '{name}'", DTYPES[name]))
+        raise AttributeError(missing_attribute(owner, name))
 
     return fail
 
 
 def _is_integer(value: object) -> bool:
     return isinstance(value, int) and not isinstance(value, bool)
+
+
+def _is_flat_widths(value: object) -> bool:
+    return isinstance(value, tuple | list) and len(value) > 2 and all(map(_is_integer, value))
 
 
 def _holds_floats(value: object) -> bool:
@@ -148,12 +234,20 @@ def _our_call(
 ) -> str | None:
     """How to mend a call that has one of PyTorch's habits."""
     given = dict(zip(parameters, args, strict=False))
-    if function == "to" and ("dtype" in keywords or not isinstance(given.get("device", ""), str)):
+    if function == "split" and "dim" in keywords:
+        return "`axis=` for `dim=`, and the number of parts or the indices of the cuts for lengths"
+    if (
+        function == "to"
+        and "parameters" not in given
+        and ("dtype" in keywords or not isinstance(given.get("device", ""), str))
+    ):
         return "`x.to(device).astype(dtype)`"
     if function in ("max", "min") and _holds_floats(given.get("axis")):
         return f"`pb.{function}imum(x, y)` to compare two tensors"
     if function == "pad" and isinstance(given.get("constant_values"), str):
         return "the mode by name, as `mode=`"
+    if function == "pad" and _is_flat_widths(given.get("pad_width")):
+        return "`((top, bottom), (left, right))` last, after `(0, 0)` for each earlier axis"
 
     renamed = [
         f"`{ours}=` for `{keyword}=`"
@@ -165,6 +259,9 @@ def _our_call(
     ]
     if renamed:
         return " and ".join(renamed)
+    for keyword in keywords:
+        if keyword in OTHER_KEYWORDS and keyword not in parameters:
+            return OTHER_KEYWORDS[keyword]
 
     for i, name in enumerate(parameters):
         # A number after the shape is in its right place unless a dtype, or nothing, belongs there.
@@ -200,15 +297,3 @@ def advised(function: Callable[Parameters, Result]) -> Callable[Parameters, Resu
             raise
 
     return call
-
-
-class Size(int):
-    """`Tensor.size`: an integer that can answer PyTorch's `x.size()`."""
-
-    __slots__ = ()
-
-    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError("size is the number of elements. Write `x.shape` or `x.shape[axis]`.")
-
-    def __reduce__(self) -> tuple[type[int], tuple[int]]:
-        return int, (int(self),)

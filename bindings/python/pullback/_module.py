@@ -5,10 +5,12 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
 
 from . import _core
 from ._core import Tensor
+from ._habits import missing_module_attribute
+from ._replaced_buffers import ReplacedBuffers
 
 if TYPE_CHECKING:
     from ._core import TensorLike
@@ -17,6 +19,13 @@ _M = TypeVar("_M", bound="Module")
 
 # The ids of the modules whose `train` is running, which guard it against cycles.
 _switching: ContextVar[tuple[int, ...]] = ContextVar("switching", default=())
+
+
+class _Absent:
+    """Hides an inherited method, so that `dataclass` does not take it for a field's default."""
+
+    def __get__(self, instance: object, owner: type | None = None) -> NoReturn:
+        raise AttributeError("the field has not been set")
 
 
 class IncompatibleKeys(NamedTuple):
@@ -33,9 +42,32 @@ class Module:
     that those hold. They need not be registered. The attribute `training` is True until `eval`.
     """
 
-    # These are the class's, so that a subclass need not call `super().__init__()`.
-    training = True
+    # Neither is set by a constructor, so that a subclass need not call `super().__init__()`.
+    training: bool  # `__getattr__` gives its default
     _buffer_names: frozenset[str] = frozenset()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """A field or a later base class keeps its own meaning for these everyday names."""
+        super().__init_subclass__(**options)
+        later_bases = cls.__mro__[cls.__mro__.index(Module) + 1 :]
+        for name in ("train", "eval", "buffers", "named_buffers", "register_buffer"):
+            if inspect.getattr_static(cls, name) is not vars(Module)[name]:
+                continue
+            if owners := [base for base in later_bases if name in vars(base)]:
+                setattr(cls, name, vars(owners[0])[name])
+            elif name in inspect.get_annotations(cls):
+                setattr(cls, name, _Absent())
+
+    if not TYPE_CHECKING:  # or a type checker would allow any attribute
+
+        def __getattr__(self, name: str) -> Any:
+            if hasattr(super(), "__getattr__"):
+                return super().__getattr__(name)
+            if hasattr(type(self), name):  # A property has failed, and its own error is the news.
+                return object.__getattribute__(self, name)
+            if name == "training":
+                return True
+            raise AttributeError(missing_module_attribute(self, name))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
@@ -62,6 +94,8 @@ class Module:
         is_parameter = isinstance(value, Tensor) and value.is_parameter
         if name in self._buffer_names and name in vars(self) and not is_parameter:
             value = _as_buffer(value)
+            for run in ReplacedBuffers.running.get():
+                run.note(self, name)
         super().__setattr__(name, value)
 
     def named_parameters(self) -> list[tuple[str, Tensor]]:
@@ -100,7 +134,13 @@ class Module:
         """
         named = _named_state(self)
         names, tensors = [name for name, _ in named], [x for _, x in named]
-        missing, unexpected = _core._load_state_dict(names, tensors, d, strict)
+        wanted = set(names)
+        state = (
+            d
+            if not isinstance(d, Mapping)
+            else {name: _as_constant(d[name]) if name in wanted else 0 for name in d}
+        )
+        missing, unexpected = _core._load_state_dict(names, tensors, state, strict)
         # The compiled function sorts the names, and PyTorch lists them as they come.
         missing, unexpected = set(missing), set(unexpected)
         return IncompatibleKeys(
@@ -120,7 +160,7 @@ class Module:
         """
         if not isinstance(mode, bool):
             raise TypeError(f"train: mode must be True or False, but is {mode!r}.")
-        if isinstance(type(self).training, bool) and isinstance(self.training, bool):
+        if all(isinstance(getattr(x, "training", True), bool) for x in (type(self), self)):
             vars(self)["training"] = mode
         token = _switching.set((*_switching.get(), id(self)))
         try:
@@ -141,8 +181,11 @@ class Sequential(Module):
     """Applies `layers` in turn. Each is a module or a function of one tensor.
 
     They are named '0', '1' and so on, or by their keys if they are given as one dict. A Sequential
-    has a length, and can be indexed, sliced and iterated over.
+    has a length, and can be indexed, sliced and iterated over. A module that is assigned to a new
+    attribute becomes its last layer.
     """
+
+    _names: tuple[str, ...] = ()
 
     def __init__(self, *layers: Callable[..., Any] | Mapping[str, Callable[..., Any]]) -> None:
         named: Mapping[str, Any] = {str(i): layer for i, layer in enumerate(layers)}
@@ -154,8 +197,15 @@ class Sequential(Module):
                     f"Sequential: layer {name} must be a module or a function, but is {layer!r}. "
                     "Call it as in Sequential(Linear(2, 8), ReLU()), or Sequential(*layers)."
                 )
+            if hasattr(self, name):
+                raise ValueError(f"Sequential: '{name}' is taken. Give the layer another name.")
             setattr(self, name, layer)
-        self._names = list(named)
+        self._names = tuple(named)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if isinstance(value, Module) and name not in self._names:
+            self._names = (*self._names, name)
 
     def forward(self, input: Any) -> Any:
         """Passes `input` through each layer."""
@@ -187,6 +237,8 @@ def _find(
     elif isinstance(value, Module | Mapping | list | tuple) and id(value) not in ancestor_ids:
         members = vars(value) if isinstance(value, Module) else value
         for key, member in members.items() if isinstance(members, Mapping) else enumerate(members):
+            if _core._is_buffer(member) and key not in getattr(value, "_buffer_names", ()):
+                continue  # Only the attribute under which a buffer is registered names it.
             member_path = f"{path}.{key}" if path else str(key)
             yield from _find(member, kind, member_path, (*ancestor_ids, id(value)))
 
@@ -206,6 +258,11 @@ def _named_state(module: Module) -> list[tuple[str, Tensor]]:
     return sorted(named, key=lambda item: places.get(item[0], len(places)))
 
 
+def _as_constant(value: Any) -> Any:
+    """PyTorch will not share the memory of a tensor that it tracks."""
+    return value.detach() if getattr(value, "requires_grad", False) else value
+
+
 def _as_buffer(value: TensorLike | None) -> Tensor | None:
     if value is None or (isinstance(value, Tensor) and _core._is_buffer(value)):
         return value
@@ -213,11 +270,21 @@ def _as_buffer(value: TensorLike | None) -> Tensor | None:
     return buffer
 
 
+def _takes_a_mode(train: Callable[..., Any]) -> bool:
+    """Whether the method is `train(self, mode)` or `train(self, *args)`, with only options more."""
+    _, *parameters = inspect.signature(train).parameters.values()
+    if not parameters:
+        return False
+    first, *others = parameters
+    variadic = (first.VAR_POSITIONAL, first.VAR_KEYWORD)
+    is_mode = first.name == "mode" or first.kind is first.VAR_POSITIONAL
+    return is_mode and all(p.default is not p.empty or p.kind in variadic for p in others)
+
+
 def _switch(module: Module, mode: bool) -> None:
     """Sets the mode. The module's own `train` may mean something else, such as a training loop."""
-    train = type(module).train
-    is_override = inspect.isfunction(train) and train is not Module.train
-    if is_override and list(inspect.signature(train).parameters)[1:] == ["mode"]:
+    train = inspect.getattr_static(type(module), "train")
+    if inspect.isfunction(train) and _takes_a_mode(train):
         train(module, mode)
     else:
         Module.train(module, mode)

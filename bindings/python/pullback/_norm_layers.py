@@ -8,6 +8,7 @@ import numpy as np
 
 from . import _core
 from ._core import Tensor
+from ._habits import advised
 from ._layer_options import count, sizes
 from ._module import Module
 
@@ -33,6 +34,7 @@ class _RunningNorm(_Norm):
     num_batches_tracked: Tensor | None
     _layouts: tuple[str, ...]  # the axes that an input may have
 
+    @advised
     def __init__(
         self,
         num_features: int,
@@ -107,6 +109,7 @@ class InstanceNorm2d(_RunningNorm):
 
     _layouts = ("NCHW", "CHW")
 
+    @advised
     def __init__(
         self,
         num_features: int,
@@ -144,6 +147,7 @@ class InstanceNorm2d(_RunningNorm):
 class GroupNorm(_Norm):
     """`group_norm` as a layer. With `affine`, it has a `weight` of ones and a `bias` of zeros."""
 
+    @advised
     def __init__(
         self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True
     ) -> None:
@@ -167,6 +171,7 @@ class LayerNorm(_Norm):
     With `elementwise_affine`, it has a `weight` of ones and, with `bias`, a `bias` of zeros.
     """
 
+    @advised
     def __init__(
         self,
         normalized_shape: ShapeLike,

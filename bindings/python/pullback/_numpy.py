@@ -1,7 +1,7 @@
 """Handles NumPy's functions when they are called on a tensor, so that no gradient is lost unseen.
 
-Operators and simple reductions run as our own ops, and so do a few more functions if a tensor is
-tracked. Other ufuncs then raise an error, and other functions give a warning.
+Operators and simple reductions run as our own ops. On a tracked tensor, other ufuncs raise an
+error, and other functions give a warning.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from . import _core, linalg
+from . import _core
 
 # The ufuncs that NumPy's operators call, as in `ndarray * tensor`.
 _OPERATORS = {"power": _core.pow} | {
@@ -38,17 +38,6 @@ _REDUCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     np.amax: _core.max,
     np.min: _core.min,
     np.amin: _core.min,
-}
-# These are replaced only where NumPy would lose a gradient, and give NumPy's arrays otherwise.
-_IF_TRACKED: dict[Any, Callable[..., Any]] = {
-    np.arctan2: _core.atan2,
-    np.arccos: _core.acos,
-    np.split: lambda ary, indices_or_sections, axis=0: _core.split(ary, indices_or_sections, axis),
-    np.linalg.solve: linalg.solve,
-    np.linalg.inv: linalg.inv,
-    # NumPy 1 lacks these two, and the key None matches no function.
-    getattr(np.linalg, "cross", None): linalg.cross,
-    getattr(np, "unstack", None): _core.unstack,
 }
 # These give floats, but take only a shape and a dtype from their first argument.
 _READS_NO_VALUES: set[object] = {np.empty_like, np.zeros_like, np.ones_like}
@@ -85,13 +74,6 @@ def _as_numpy(x: Any) -> Any:
     return x.numpy() if isinstance(x, _core.Tensor) else x
 
 
-def _pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> Any:
-    """`np.pad` as our op, or None for a mode or an option that only NumPy has."""
-    value = options.pop("constant_values", 0)
-    is_ours = mode in ("constant", "reflect", "edge") and np.isscalar(value) and not options
-    return _core.pad(array, pad_width, value, mode) if is_ours else None
-
-
 def array_function(
     _: Any, function: Any, types: Iterable[type], args: tuple[Any, ...], options: dict[str, Any]
 ) -> Any:
@@ -99,11 +81,6 @@ def array_function(
     if not all(issubclass(kind, _core.Tensor | np.ndarray) for kind in types):
         return NotImplemented
     arguments = _flatten([*args, *options.values()])
-    is_tracked = any(map(would_lose_gradient, arguments))
-    if is_tracked and function in _IF_TRACKED:
-        return _IF_TRACKED[function](*args, **options)
-    if is_tracked and function is np.pad and (padded := _pad(*args, **options)) is not None:
-        return padded
     if function in (np.any, np.all):  # NumPy would pass the tensor's method options that it lacks.
         return function(*map(_as_numpy, args), **{k: _as_numpy(v) for k, v in options.items()})
     if function in _REDUCTIONS and args and isinstance(args[0], _core.Tensor):
@@ -114,6 +91,7 @@ def array_function(
         args = (args[0].numpy(), *args[1:])  # Otherwise NumPy would call the tensor's method.
     # ndarray's own hook runs NumPy's implementation without dispatching back to this one.
     result = np.empty(0).__array_function__(function, [np.ndarray], args, options)
+    is_tracked = any(map(would_lose_gradient, arguments))
     if is_tracked and function not in _READS_NO_VALUES and _holds_floats(result):
         _warn(f"{function.__module__}.{function.__name__}", stacklevel=2)
     return result
@@ -168,12 +146,9 @@ def array_ufunc(_: Any, ufunc: np.ufunc, method: str, *inputs: Any, **options: A
     """`Tensor.__array_ufunc__`, which NumPy calls for ufuncs such as `np.add` and `np.exp`."""
     if method == "__call__" and not options and ufunc.__name__ in _OPERATORS:
         return _OPERATORS[ufunc.__name__](*inputs)
-    is_tracked = any(map(would_lose_gradient, inputs))
-    if is_tracked and method == "__call__" and not options and ufunc in _IF_TRACKED:
-        return _IF_TRACKED[ufunc](*inputs)
     # A ufunc from doubles to bools, such as isnan, has no gradient to lose.
     gives_bools = "d->?" in ufunc.types or "dd->?" in ufunc.types
-    if is_tracked and not gives_bools:
+    if not gives_bools and any(map(would_lose_gradient, inputs)):
         raise TypeError(
             f"numpy.{ufunc.__name__} would drop a tensor's gradient. Use pullback's op, with the "
             "result in a new variable, or pass x.numpy() if no gradient is wanted."

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import _core
 from ._core import Random, Tensor
+from ._habits import advised
 from ._layer_options import count, sizes
 from ._module import Module, Sequential
 from ._norm_layers import BatchNorm2d, BatchNorm3d, GroupNorm, InstanceNorm2d, LayerNorm
@@ -50,6 +51,7 @@ class Linear(Module):
     weight: Tensor
     bias: Tensor | None
 
+    @advised
     def __init__(
         self, n_in: int, n_out: int, bias: bool = True, *, random: Random | None = None
     ) -> None:
@@ -67,7 +69,7 @@ class _Conv(Module):
 
     weight: Tensor
     bias: Tensor | None
-    groups = 1  # for a layer that was pickled without it
+    _groups = 1  # for a layer that was pickled without it
 
     def _set_options(
         self,
@@ -87,7 +89,8 @@ class _Conv(Module):
             )
         elif padding == "same" and max(strides) > 1:
             raise ValueError(f"{call}: padding 'same' needs a stride of 1. Give it as numbers.")
-        self.stride, self.dilation, self.groups = stride, dilation, count(self, "groups", groups)
+        self.stride, self.dilation, self._groups = stride, dilation, count(self, "groups", groups)
+        vars(self).setdefault("groups", self._groups)  # A subclass may mean something else by it.
         self.padding: Any = padding
 
     def _draw(
@@ -98,12 +101,12 @@ class _Conv(Module):
         random: Random | None,
     ) -> None:
         """`channels` are the lengths of the weight's first two axes if there is one group."""
-        if any(length % self.groups != 0 for length in channels):
+        if any(length % self._groups != 0 for length in channels):
             raise ValueError(
                 f"{type(self).__name__}: groups must divide both {channels[0]} and {channels[1]} "
-                f"channels, but is {self.groups}."
+                f"channels, but is {self._groups}."
             )
-        shape = (channels[0], channels[1] // self.groups, *kernel)
+        shape = (channels[0], channels[1] // self._groups, *kernel)
         divisor = math.sqrt(math.prod(shape[1:]))
         self.weight = _uniform(self, shape, divisor, random)
         self.bias = None if biases is None else _uniform(self, (biases,), divisor, random)
@@ -116,6 +119,7 @@ class Conv2d(_Conv):
     `1 / sqrt(c_in / groups * kh * kw)` of 0. `kernel_size` is `(kh, kw)`, or one integer for both.
     """
 
+    @advised
     def __init__(
         self,
         c_in: int,
@@ -137,13 +141,14 @@ class Conv2d(_Conv):
     def forward(self, input: TensorLike) -> Tensor:
         """Maps `[N, c_in, H, W]` to `[N, c_out, H', W']`."""
         return _core.conv2d(
-            input, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups
+            input, self.weight, self.bias, self.stride, self.padding, self.dilation, self._groups
         )
 
 
 class Conv3d(_Conv):
     """`conv3d` as a layer. It is `Conv2d` with a third axis."""
 
+    @advised
     def __init__(
         self,
         in_channels: int,
@@ -166,7 +171,7 @@ class Conv3d(_Conv):
     def forward(self, input: TensorLike) -> Tensor:
         """Maps `[N, in_channels, D, H, W]` to `[N, out_channels, D', H', W']`."""
         return _core.conv3d(
-            input, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups
+            input, self.weight, self.bias, self.stride, self.padding, self.dilation, self._groups
         )
 
 
@@ -177,6 +182,7 @@ class ConvTranspose2d(_Conv):
     uniform within `1 / sqrt(out_channels / groups * kh * kw)` of 0.
     """
 
+    @advised
     def __init__(
         self,
         in_channels: int,
@@ -207,7 +213,7 @@ class ConvTranspose2d(_Conv):
             self.stride,
             self.padding,
             output_padding=self.output_padding,
-            groups=self.groups,
+            groups=self._groups,
             dilation=self.dilation,
         )
 

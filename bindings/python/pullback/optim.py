@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import _core
 from ._core import Tensor
+from ._habits import advised
 
 if TYPE_CHECKING:
     from ._core import TensorLike
@@ -38,6 +39,7 @@ class Optimizer:
         """Updates each parameter whose `grad` is not None, unless it is frozen."""
         self._compiled.step(self.lr)
 
+    @advised
     def zero_grad(self) -> None:
         """Sets each parameter's `grad` to None."""
         self._compiled.zero_grad()

@@ -18,12 +18,15 @@ struct IncompatibleKeys {
 
 /// The parameters' values, as constants.
 StateDict state_dict(const NamedParameters& parameters);
-/// Needs these shapes and, if `strict`, exactly these names. It changes nothing unless all fit. A
-/// parameter with several names needs any one of them, and those that are given must agree.
+/// Needs exactly these names, with these shapes, and changes nothing unless all fit. A parameter
+/// with several names needs any one of them, and those that are given must agree. As in PyTorch,
+/// whose older checkpoints lack it, a batch norm's "num_batches_tracked" may be left out.
+void load_state_dict(const NamedParameters& parameters, const StateDict& state);
+/// Unless `strict`, this loads the names that both have, and returns the others.
 IncompatibleKeys load_state_dict(const NamedParameters& parameters, const StateDict& state,
-                                 bool strict = true);
-/// Throws unless `given` has the shapes and, if `strict`, the names of `wanted`.
-IncompatibleKeys check_state(const StateDict& wanted, const StateDict& given, bool strict = true);
+                                 bool strict);
+/// Throws unless `given` has the names and shapes of `wanted`.
+void check_state(const StateDict& wanted, const StateDict& given);
 
 namespace nn {
 
@@ -31,7 +34,7 @@ namespace nn {
 ///
 ///   Members members() const override { return {{"scale", scale}, {"head", head}}; }
 ///
-/// Copies of a module share its parameters, its buffers and its mode.
+/// Copies of a module share its parameters, its mode and the buffers that it has so far.
 class Module {
  public:
   class Member {
@@ -62,7 +65,8 @@ class Module {
 
   /// These cover both the parameters and the buffers.
   StateDict state_dict() const;
-  IncompatibleKeys load_state_dict(const StateDict& state, bool strict = true) const;
+  void load_state_dict(const StateDict& state) const;
+  IncompatibleKeys load_state_dict(const StateDict& state, bool strict) const;
   void to(Device device) const;
 
   /// Sets the mode of this module and of all below it. A module starts in training mode.

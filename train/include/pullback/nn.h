@@ -10,7 +10,8 @@
 namespace pullback::nn {
 
 /// Applies its layers in turn, and names them "0", "1" and so on. A layer is a module, which is
-/// copied, or a function: `Sequential(Linear(2, 8, random), relu)`.
+/// copied, or a function: `Sequential(Linear(2, 8, random), relu)`. Given only another Sequential,
+/// the constructor copies it. To nest that one, push it onto `layers`.
 struct Sequential : Module {
   struct Layer : std::function<Tensor(const Tensor&)> {
     template <std::invocable<const Tensor&> Callable>
@@ -19,6 +20,8 @@ struct Sequential : Module {
       if constexpr (std::derived_from<Callable, Module>) module = held;
       function::operator=([held](const Tensor& input) { return (*held)(input); });
     }
+    template <class Callable>
+    Layer(std::reference_wrapper<Callable> layer) : Layer(layer.get()) {}
     std::shared_ptr<const Module> module;  // null for a function
   };
 

@@ -5,7 +5,7 @@
 #include <bit>
 #include <cmath>
 
-#include "core/kernels/norm.h"
+#include "core/kernels/vector_norm.h"
 #include "ops/common/reduction.h"
 #include "pullback/elementwise.h"
 #include "pullback/network.h"

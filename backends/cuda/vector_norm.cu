@@ -1,6 +1,6 @@
 // Scales vectors to unit length: a reduction along the axis, and then a thread for each element.
 #include "backends/cuda/common/reduce.cuh"
-#include "core/kernels/norm.h"
+#include "core/kernels/vector_norm.h"
 
 namespace pullback::cuda {
 namespace {

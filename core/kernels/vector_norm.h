@@ -27,6 +27,6 @@ struct NormalizeFactors {
   double scale, radial;
 };
 
-#define PULLBACK_NORM_KERNELS(X) X(Normalize)
+#define PULLBACK_VECTOR_NORM_KERNELS(X) X(Normalize)
 
 }  // namespace pullback::kernel
