@@ -77,9 +77,7 @@ IncompatibleKeys load_state_dict(const NamedParameters& parameters, const StateD
   }
   StateDict wanted = state_dict(parameters);
   for (const auto& [name, parameter] : parameters) {
-    const bool is_counter = text(".", name).ends_with(".num_batches_tracked");
-    if (!state.contains(name) && (given_name.contains(parameter.id()) || is_counter))
-      wanted.erase(name);
+    if (!state.contains(name) && given_name.contains(parameter.id())) wanted.erase(name);
   }
   IncompatibleKeys keys = compare_states(wanted, state, strict);
 

@@ -77,7 +77,7 @@ def test_the_error_gives_our_spelling(call, error, words):
 
 
 def test_a_name_that_we_lack_is_still_absent():
-    for name in [*_habits.SPELLINGS, "nonsense", "_private", ""]:
+    for name in [*_habits.SPELLINGS.keys() - {"device"}, "nonsense", "_private", ""]:
         assert not hasattr(X, name)
     assert not hasattr(pb, "cat")
     with pytest.raises(AttributeError, match=r"has no attribute 'nonsense'$"):

@@ -300,7 +300,6 @@ def test_states_as_pytorch_gives_them():
     theirs, ours = torch.nn.BatchNorm2d(2), pb.nn.BatchNorm2d(2)
     torch.nn.init.constant_(theirs.weight, 3)
     state = theirs.state_dict(keep_vars=True)
-    del state["num_batches_tracked"]
     ours.load_state_dict(state)
     assert ours.weight.tolist() == [3, 3]
     assert ours.load_state_dict(state | {"note": "text"}, strict=False) == ([], ["note"])

@@ -77,18 +77,19 @@ struct ChannelBlocks {
   int64_t max_outputs, max_inputs;  // the most channels in one
 };
 
-/// Bands of `usual_pixels`, or of down to a quarter of that if there would be too few for the
-/// threads. With few channels they grow until they fill the L1 cache, since each band has a fixed
-/// cost. Taps share copies if that spares more than the margins waste.
+/// Bands of `usual_pixels`. With few channels they grow until they fill a part of the L2 cache,
+/// since memory streams best in long runs. If there would be too few for the threads, they shrink
+/// to as little as a quarter. Taps share copies if that spares more than the margins waste.
 template <class T>
 Bands choose_bands(const Pass& pass, const ChannelBlocks& blocks, int64_t usual_pixels,
                    Sharing sharing) {
-  constexpr int64_t l1_elements = (24 << 10) / sizeof(T), min_tasks = 4;
+  constexpr int64_t cached_elements = (160 << 10) / sizeof(T), min_tasks = 4;
   const int64_t work = pass.groups * blocks.of_outputs * pass.slices() * pass.y.out * pass.x.out;
-  const int64_t pixels = std::clamp(ceil_div(work, min_tasks), usual_pixels / 4, usual_pixels);
+  const int64_t max_pixels = std::max(ceil_div(work, min_tasks), usual_pixels / 4);
   const auto bands_with = [&](ColumnCopies x) {
     const int64_t per_pixel = blocks.max_inputs * pass.z.taps * x.copies + blocks.max_outputs;
-    return Bands(pass, std::max(l1_elements / per_pixel, pixels), x);
+    return Bands(pass, std::min(std::max(cached_elements / per_pixel, usual_pixels), max_pixels),
+                 x);
   };
   const auto cost_per_pixel = [&](const Bands& bands) {
     const int64_t copying = copy_cost * bands.copies.copies * std::min(pass.y.stride, pass.y.taps);

@@ -19,8 +19,7 @@ struct IncompatibleKeys {
 /// The parameters' values, as constants.
 StateDict state_dict(const NamedParameters& parameters);
 /// Needs exactly these names, with these shapes, and changes nothing unless all fit. A parameter
-/// with several names needs any one of them, and those that are given must agree. As in PyTorch,
-/// whose older checkpoints lack it, a batch norm's "num_batches_tracked" may be left out.
+/// with several names needs any one of them, and those that are given must agree.
 void load_state_dict(const NamedParameters& parameters, const StateDict& state);
 /// Unless `strict`, this loads the names that both have, and returns the others.
 IncompatibleKeys load_state_dict(const NamedParameters& parameters, const StateDict& state,
