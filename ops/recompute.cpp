@@ -129,11 +129,10 @@ struct SecondRun {
     }
 
     // A result that nobody used is left out, or an infinite slope of it would turn its 0 into NaN.
-    // The flags are constants, so reading them off the tape loses no derivative.
     Results used, cotangents;
     const Results parts = unpacked(g, ys);
-    const std::vector<double> uses =
-        ys.size() == 1 ? std::vector{1.0} : flags_of(Tensor(g.array()), ys).to_vector<double>();
+    const std::vector<int64_t> uses =
+        ys.size() == 1 ? std::vector<int64_t>{1} : (flags_of(g, ys) != 0).to_vector<int64_t>();
     for (size_t i = 0; i < ys.size(); ++i) {
       if (uses[i] == 0) continue;
       used.push_back(ys[i]);
