@@ -1,7 +1,9 @@
 #include "autograd/gradient_sum.h"
 
+#include "autograd/observers.h"
 #include "core/backend.h"
 #include "core/kernels/elementwise.h"
+#include "core/kernels/movement.h"
 #include "core/loop.h"
 
 namespace pullback {
@@ -15,11 +17,25 @@ Tensor in_dtype(Tensor x, DType dtype) {
       [from = x.dtype()](const Tensor& g, Needed) { return Gradients{in_dtype(g, from)}; });
 }
 
+/// Adding in place spares a third array, where nobody could tell.
+bool can_add_in_place(const Tensor& total, const Tensor& term) {
+  constexpr int64_t min_elements = 1024;  // Below this, planning the loop costs more than it saves.
+  return total.size() >= min_elements && total.array().is_unshared() && !total.requires_grad() &&
+         !term.requires_grad() && total.dtype() == term.dtype() && !is_half(term.dtype()) &&
+         !observers_want_gradients();
+}
+
 }  // namespace
 
 void GradientSum::add(const Tensor& gradient) {
   if (!total_) {
     total_ = gradient;
+    return;
+  }
+  if (can_add_in_place(total_, gradient)) {
+    Array sum = total_.array();
+    launch(sum.device(), kernel::AddInto{sum.dtype(), plan_loop<1>({sum.size()}, {Shape{1}}),
+                                         gradient.array().data(), sum.mutable_data()});
     return;
   }
   const DType wide = is_half(gradient.dtype()) ? DType::float32 : gradient.dtype();

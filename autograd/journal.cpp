@@ -20,6 +20,8 @@ JournaledRun::JournaledRun(Journal& journal, Kind kind)
       outer(innermost_run),
       innermost(innermost_run, this) {}
 
+bool is_in_journaled_run() { return innermost_run != nullptr; }
+
 Tensor journaled_read(const Journal::Slot& slot, Tensor stored) {
   JournaledRun* const replay = innermost_replay();
   if (replay != nullptr) stored = replay->journal.values.try_emplace(slot, stored).first->second;

@@ -37,6 +37,7 @@ struct JournaledRun {
   ScopedValue<JournaledRun*> innermost;
 };
 
+bool is_in_journaled_run();
 /// The value that this thread should see in a slot that really holds `stored`.
 Tensor journaled_read(const Journal::Slot& slot, Tensor stored);
 /// In a replay, this keeps the slot's new value for that replay alone, and gives true.
