@@ -15,6 +15,7 @@
 #include "core/kernels/grids.h"
 #include "core/kernels/indexing.h"
 #include "core/kernels/linalg.h"
+#include "core/kernels/lookup.h"
 #include "core/kernels/lrn.h"
 #include "core/kernels/matmul.h"
 #include "core/kernels/movement.h"
@@ -35,6 +36,7 @@
   PULLBACK_GRIDS_KERNELS(X)         \
   PULLBACK_INDEXING_KERNELS(X)      \
   PULLBACK_LINALG_KERNELS(X)        \
+  PULLBACK_LOOKUP_KERNELS(X)        \
   PULLBACK_LRN_KERNELS(X)           \
   PULLBACK_MATMUL_KERNELS(X)        \
   PULLBACK_MOVEMENT_KERNELS(X)      \

@@ -72,11 +72,13 @@ class AxisRule {
   PULLBACK_INLINE AxisRule(const Sampling& s, int axis)
       : out_of_bounds_(s.out_of_bounds),
         order_(s.order[axis]),
-        in_pixels_(s.coordinates == CoordinateSystem::pixels) {
+        in_pixels_(s.coordinates == CoordinateSystem::pixels),
+        like_resampler_(in_pixels_ || s.coordinates == CoordinateSystem::fractions) {
     last_ = static_cast<T>(s.size[axis] - 1);
-    low_ = s.coordinates == CoordinateSystem::edges ? T(-0.5) : T(0);
+    low_ = in_pixels_ || s.coordinates == CoordinateSystem::centres ? T(0) : T(-0.5);
     span_ = last_ - 2 * low_;
-    scale_ = in_pixels_ ? T(1) : span_ / 2;
+    shift_ = like_resampler_ ? T(0) : T(1);
+    scale_ = in_pixels_ ? T(1) : span_ / (1 + shift_);
   }
 
   template <int Taps, class V>
@@ -85,7 +87,7 @@ class AxisRule {
     if constexpr (Taps > 1) {
       // Away from the ends no boundary rule applies, and most points are there.
       constexpr T margin = Taps == 4 ? 1 : 0;
-      const V x = in_pixels_ ? coordinate : (coordinate + 1) * scale_ + low_;
+      const V x = in_pixels_ ? coordinate : (coordinate + shift_) * scale_ + low_;
       if (order_ == 0 && Rounding::all_between(x, zero + margin, zero + (last_ - margin))) {
         return interior_taps<Taps>(x);
       }
@@ -109,7 +111,7 @@ class AxisRule {
       }
       if (out_of_bounds_ == OutOfBounds::border || out_of_bounds_ == OutOfBounds::reflection) {
         // On the first pixel resampler takes the right-hand slope, and PyTorch takes 0.
-        rate = (in_pixels_ ? x >= 0 : x > 0) && x < last_ ? rate : zero;
+        rate = (like_resampler_ ? x >= 0 : x > 0) && x < last_ ? rate : zero;
         x = clamp(x, 0, last_);
       }
       if constexpr (Taps == 2) {
@@ -140,7 +142,7 @@ class AxisRule {
   PULLBACK_INLINE V to_pixels(V coordinate) const {
     if (in_pixels_) return coordinate;
     constexpr T far_outside = 1e28;  // times any image's size, this is still a finite float32
-    const V x = (clamp(coordinate, -far_outside, far_outside) + 1) * scale_ + low_;
+    const V x = (clamp(coordinate, -far_outside, far_outside) + shift_) * scale_ + low_;
     return coordinate - coordinate == 0 ? x : coordinate;
   }
 
@@ -179,7 +181,7 @@ class AxisRule {
     const V zero{};
     // Points that read nothing move to where both their taps are outside.
     if (out_of_bounds_ == OutOfBounds::interior) x = x >= 0 && x < last_ ? x : zero - 2;
-    if (out_of_bounds_ == OutOfBounds::zeros && in_pixels_) x = x > -1 ? x : zero - 2;
+    if (out_of_bounds_ == OutOfBounds::zeros && like_resampler_) x = x > -1 ? x : zero - 2;
     x = clamp(x, -2, last_ + 1);
     const V left = Rounding::down(x), fraction = x - left;
 
@@ -234,8 +236,10 @@ class AxisRule {
   OutOfBounds out_of_bounds_;
   int order_;
   bool in_pixels_;
+  bool like_resampler_;  // whether slopes exactly on an edge are resampler's, and not PyTorch's
   T last_;        // the index of the last pixel
   T low_, span_;  // the image's ends, where a reflection has its mirrors, are low and low + span
+  T shift_;       // what brings the coordinate of the low end to 0
   T scale_;       // pixels per unit of the coordinate
 };
 

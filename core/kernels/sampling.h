@@ -16,9 +16,10 @@ enum class OutOfBounds {
 };
 
 enum class CoordinateSystem {
-  pixels,   // pixel i is at i, as in resampler
-  centres,  // -1 and 1 are the centres of the corner pixels, as with align_corners
-  edges,    // -1 and 1 are their outer edges
+  pixels,     // pixel i is at i, as in resampler
+  centres,    // -1 and 1 are the centres of the corner pixels, as with align_corners
+  edges,      // -1 and 1 are their outer edges
+  fractions,  // 0 and 1 are their outer edges, and slopes on an edge are as for pixels
 };
 
 /// The image is [batch, channels, pixels], and the sampled values are [batch, channels, points].

@@ -2,6 +2,7 @@
 // A lane is one element of a vector, and a block is 16 bytes of it.
 #pragma once
 
+#include <atomic>
 #include <utility>
 
 #include "backends/cpu/common/support.h"
@@ -89,14 +90,17 @@ PULLBACK_INLINE void store(T* to, Vec<T> v, int64_t count) {
 #endif
 }
 
-/// Loads a vector and pins it in a register. g++ would otherwise load it again for each use.
-template <class T>
-PULLBACK_INLINE Vec<T> load_once(const T* from) {
-  Vec<T> v = load(from);
+/// Pins a loaded vector in a register. g++ would otherwise load it again for each use.
+template <class V>
+PULLBACK_INLINE V pinned(V v) {
 #ifdef __AVX2__
   asm("" : "+v"(v));
 #endif
   return v;
+}
+template <class T>
+PULLBACK_INLINE Vec<T> load_once(const T* from) {
+  return pinned(load(from));
 }
 
 /// Converts each lane, which holds a whole number, to int32 and stores them all.
@@ -259,6 +263,21 @@ PULLBACK_INLINE V vector_max(V a, V b) {
 template <class T>
 PULLBACK_INLINE void copy_short(const T* from, int64_t size, T* to) {
   each_vector<T>(size, [=](int64_t i, auto count) { store(to + i, load(from + i, count), count); });
+}
+
+template <class T>
+bool all_finite(const T* values, int64_t size) {
+  std::atomic<bool> finite = true;
+  parallel_for(size, ns_per_copied_element, [&](int64_t begin, int64_t end) {
+    Vec<SameSizeInt<T>> found{};
+    each_vector<T>(end - begin, [&](int64_t i, auto count) {
+      found |= load(values + begin + i, count) * 0 != 0;
+    });
+    for (int lane = 0; lane < lanes<T>; ++lane) {
+      if (found[lane] != 0) finite = false;
+    }
+  });
+  return finite;
 }
 
 /// The values of __builtin_prefetch's last argument that fetch into each level of cache.

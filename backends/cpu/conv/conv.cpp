@@ -66,21 +66,6 @@ void each_pass(Pass pass, const Axes& zs, const Axes& ys, const Axes& xs, const 
 }
 
 template <class T>
-bool all_finite(const T* values, int64_t size) {
-  std::atomic<bool> finite = true;
-  parallel_for(size, ns_per_copied_element, [&](int64_t begin, int64_t end) {
-    Vec<SameSizeInt<T>> found{};
-    each_vector<T>(end - begin, [&](int64_t i, auto count) {
-      found |= load(values + begin + i, count) * 0 != 0;
-    });
-    for (int lane = 0; lane < lanes<T>; ++lane) {
-      if (found[lane] != 0) finite = false;
-    }
-  });
-  return finite;
-}
-
-template <class T>
 bool done_by_winograd(const Pass& pass, const T* image, const T* weight, const T* bias, T* result) {
   if constexpr (std::is_same_v<T, float>) {
     return convolve_by_winograd(pass, image, weight, bias, result);

@@ -16,10 +16,11 @@ class AlongChannels {
     std::fill_n<T*>(dummy_pixels_, 2 * channels, T{});
   }
 
-  void sample(const T* image, Rows<T> values) const {
+  void sample(const T* image, Rows<T> values, WriteMode mode = WriteMode::overwrite) const {
     for_each_tap_group([&]<int Taps>(int first, std::integral_constant<int, Taps>) {
       const TapGroup<Taps> group(*this, first);
       const int64_t channels = channels_, count = taps_.points;
+      const bool overwrites = first == 0 && mode == WriteMode::overwrite;
       for (int64_t i = 0; i < count; ++i) {
         const T* pixels[Taps];
         T weights[Taps];
@@ -31,7 +32,7 @@ class AlongChannels {
         const T* upcoming = image + group.prefetch_offset(i);
         each_vector<T>(channels, [&](int64_t c, auto width) {
           __builtin_prefetch(upcoming + c);
-          Vec<T> sum = first == 0 ? Vec<T>{} : load(out + c, width);
+          Vec<T> sum = overwrites ? Vec<T>{} : load(out + c, width);
           for (int t = 0; t < Taps; ++t) sum += weights[t] * load(pixels[t] + c, width);
           store(out + c, sum, width);
         });
@@ -68,6 +69,8 @@ class AlongChannels {
   }
 
   /// Adds each point's values, times the weights of its taps, to those taps that are in `layers`.
+  /// A weight of 0 adds nothing, and with `DropNan` nor does one that is NaN.
+  template <bool DropNan = true>
   void splat(Rows<const T> values, T* image, Range layers) const {
     for_each_tap_group([&]<int Taps>(int first, std::integral_constant<int, Taps>) {
       const TapGroup<Taps> group(*this, first);
@@ -82,8 +85,8 @@ class AlongChannels {
           weights[t] = group.weight(t, i);
           const int64_t layer = taps_.layer[i] + taps_.tap_layer[first + t];
           // `islessgreater` is false for 0 and for NaN. Using & rather than && avoids branches.
-          const bool adds =
-              std::islessgreater(weights[t], T{}) & (layer >= layers.begin) & (layer < layers.end);
+          const bool counts = DropNan ? std::islessgreater(weights[t], T{}) : weights[t] != 0;
+          const bool adds = counts & (layer >= layers.begin) & (layer < layers.end);
           pixels[t] = adds ? image + group.offset(t, i) : group.zeros + channels;
           any_tap_adds |= adds;
         }

@@ -58,20 +58,19 @@ struct ChunkTaps {
 
   /// Finds the taps of `count` points, in an image whose pixels are `pixel_stride` elements apart.
   void compute(const T* warp, int64_t count, int64_t pixel_stride) {
-    points = count;
-    padded_points = round_up(count, unrolled_points);
-    with_tap_count(s.filter, [&](auto side) {
-      if (s.rank == 2) return compute_weights<side, 2>(warp, pixel_stride);
-      compute_weights<side, 3>(warp, pixel_stride);
-    });
-    find_layer_ranges();
+    load_coordinates(warp, count);
+    compute_taps(warp + chunk_points * s.rank, pixel_stride);
+  }
+  /// The same for coordinates that are given as [axis, point].
+  void compute(Rows<const T> axes, int64_t count, int64_t pixel_stride) {
+    start_chunk(count);
+    for (int axis = 0; axis < s.rank; ++axis) std::copy_n(axes[axis], count, coordinates_[axis]);
+    compute_taps(axes[s.rank], pixel_stride);
   }
 
   /// Finds only `layer` and `layers`, which is much quicker.
   void compute_layers(const T* warp, int64_t count) {
-    points = count;
-    padded_points = round_up(count, unrolled_points);
-    load_coordinates(warp);
+    load_coordinates(warp, count);
     const Rule rule(s, s.rank - 1);
     with_tap_count(s.filter, [&](auto side) {
       for (int64_t i = 0; i < padded_points; i += lanes<T>) {
@@ -117,12 +116,28 @@ struct ChunkTaps {
     layers = {low, first_tap_layers.end + tap_layer[per_point - 1]};
   }
 
-  /// Transposes the warp from [point, axis] to [axis, point], and pads it with zeros.
-  void load_coordinates(const T* warp) {
+  /// Sets the number of points, and pads their coordinates with zeros.
+  void start_chunk(int64_t count) {
+    points = count;
+    padded_points = round_up(count, unrolled_points);
     for (int axis = 0; axis < s.rank; ++axis) {
       std::fill_n(coordinates_[axis] + points, padded_points - points, T{});
     }
+  }
+
+  /// Transposes the warp from [point, axis] to [axis, point].
+  void load_coordinates(const T* warp, int64_t count) {
+    start_chunk(count);
     transpose(warp, s.rank, coordinates_[0], chunk_points, points, s.rank);
+  }
+
+  /// `upcoming` is the next chunk's coordinates, to prefetch.
+  void compute_taps(const T* upcoming, int64_t pixel_stride) {
+    with_tap_count(s.filter, [&](auto side) {
+      if (s.rank == 2) return compute_weights<side, 2>(upcoming, pixel_stride);
+      compute_weights<side, 3>(upcoming, pixel_stride);
+    });
+    find_layer_ranges();
   }
 
   /// Where `factors_` holds the `Side` weights, and then the `Side` slopes, of one vector of points
@@ -134,8 +149,7 @@ struct ChunkTaps {
 
   /// A tap's weight is the product of one weight along each axis. `Side` is `per_axis`.
   template <int Side, int Rank>
-  void compute_weights(const T* warp, int64_t pixel_stride) {
-    load_coordinates(warp);
+  void compute_weights(const T* upcoming, int64_t pixel_stride) {
     alignas(64) int32_t starts[Rank][chunk_points];
     Rule rules[Rank];
     for (int axis = 0; axis < Rank; ++axis) rules[axis] = Rule(s, axis);
@@ -143,7 +157,7 @@ struct ChunkTaps {
     T* __restrict out = weights;
     const bool with_slopes = with_slopes_;
     for (int64_t i = 0, end = padded_points; i < end; i += lanes<T>) {
-      prefetch(warp + (chunk_points + i) * Rank, lanes<T> * Rank);
+      prefetch(upcoming + i * Rank, lanes<T> * Rank);
       AxisTaps<Vec<T>, Side> along[Rank];
       PULLBACK_UNROLL
       for (int axis = 0; axis < Rank; ++axis) {

@@ -43,6 +43,8 @@ class Array {
   void* mutable_data() { return block().data; }
   /// Whether the memory came from `borrow`, so that its owner could still write to it.
   bool is_borrowed() const { return block().borrowed; }
+  /// Whether nobody else can see the elements, so that this handle's holder may write them again.
+  bool is_unshared() const { return block_.use_count() == 1 && !block().owner && !is_borrowed(); }
 
   /// The same buffer under a shape of the same size.
   Array reshape(const Shape& shape) const;
