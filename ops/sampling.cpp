@@ -41,7 +41,6 @@ class Sampler {
                  .coordinates = coordinates};
     for (int axis = 0; axis < sampling_.rank; ++axis) {
       sampling_.size[axis] = image[(channels_last ? -2 : -1) - axis];
-      check_option("the length of an image's axis", sampling_.size[axis], 0);
     }
     const bool needs_pixels =
         out_of_bounds == OutOfBounds::border || out_of_bounds == OutOfBounds::reflection;
@@ -54,20 +53,8 @@ class Sampler {
 
   /// Chooses the dtypes for these operands, and sets the kernels' dtype. Call it before the rest.
   Precision choose_precision(Tensors values, const Tensor& warp) {
-    std::vector<Tensor> all(values.begin(), values.end());
-    all.push_back(warp);
-    Precision precision(all);
-    // Halves are too coarse for coordinates, so a float32 warp need not promote half values.
-    const DType first = values[0].dtype();
-    const auto like_first = [&](const Tensor& x) { return x.dtype() == first; };
-    if (is_half(first) && warp.dtype() == DType::float32 &&
-        std::all_of(values.begin(), values.end(), like_first)) {
-      precision.result = first;
-    }
-    // From 2^23 on, a float32 has no fraction bits left for a position between pixels.
-    constexpr int64_t float32_axis_limit = 1 << 23;
-    const int64_t longest_axis = *std::max_element(sampling_.size, sampling_.size + 3);
-    if (longest_axis >= float32_axis_limit) precision.compute = DType::float64;
+    const Precision precision =
+        sampling_precision(values, warp, {sampling_.size[0], sampling_.size[1], sampling_.size[2]});
     sampling_.dtype = precision.compute;
     return precision;
   }

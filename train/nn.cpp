@@ -115,6 +115,27 @@ Tensor ConvTranspose2d::operator()(const Tensor& input) const {
   return conv_transpose2d(input, weight, bias, options);
 }
 
+DeformConv2d::DeformConv2d(int64_t c_in, int64_t c_out, Pair kernel_size, Random& random,
+                           const ConvOptions& options, bool with_bias)
+    : options(options) {
+  const Call call("DeformConv2d");
+  if (options.padding.same) throw ValueError("padding must be numbers, but is 'same'.");
+  check_conv(c_in, c_out, kernel_size, options);
+  const Shape filter{c_in / options.groups, kernel_size.h, kernel_size.w};
+  draw_conv(*this, c_out, filter, c_out, with_bias, random);
+}
+
+Tensor DeformConv2d::operator()(const Tensor& input, const Tensor& offset,
+                                const Tensor& mask) const {
+  const Call call("DeformConv2d");
+  // The op would take any other multiple of the weight's channels for more groups.
+  const int64_t c_in = Tensor(weight).shape()[1] * options.groups;
+  check_shape("input", input, {any_length, c_in, any_length, any_length},
+              text("[N, ", c_in, ", H, W]"));
+  return deform_conv2d(input, offset, weight, bias,
+                       {options.stride, options.padding, options.dilation}, mask);
+}
+
 Tensor ReLU::operator()(const Tensor& input) const { return relu(input); }
 
 Tensor LeakyReLU::operator()(const Tensor& input) const {

@@ -109,4 +109,24 @@ Precision Precision::real(const Tensor& x) {
 Tensor Precision::in(const Tensor& x) const { return x ? astype(x, compute) : none; }
 Tensor Precision::out(const Tensor& y) const { return astype(y, result); }
 
+Precision sampling_precision(Tensors values, const Tensor& coordinates, const Shape& size) {
+  std::vector<Tensor> all(values.begin(), values.end());
+  all.push_back(coordinates);
+  Precision precision(all);
+  // Halves are too coarse for coordinates, so float32 ones need not promote half values.
+  const DType first = values[0].dtype();
+  const auto like_first = [&](const Tensor& x) { return !x || x.dtype() == first; };
+  if (is_half(first) && coordinates.dtype() == DType::float32 &&
+      std::ranges::all_of(values, like_first)) {
+    precision.result = first;
+  }
+  // From 2^23 on, a float32 has no fraction bits left for a position between pixels.
+  constexpr int64_t float32_axis_limit = 1 << 23;
+  for (const int64_t length : size) {
+    check_option("the length of an image's axis", length, 0);
+    if (length >= float32_axis_limit) precision.compute = DType::float64;
+  }
+  return precision;
+}
+
 }  // namespace pullback

@@ -3,6 +3,7 @@
 
 #include "pullback/conv.h"
 #include "pullback/correlation.h"
+#include "pullback/lookup.h"
 #include "pullback/module.h"
 #include "pullback/pooling.h"
 #include "pullback/random.h"
@@ -73,6 +74,17 @@ struct ConvTranspose2d : Module {
 
   Parameter weight, bias;
   ConvTransposeOptions options;
+};
+
+/// `deform_conv2d` with the parameters of a Conv2d. Its padding is numbers, and not "same".
+struct DeformConv2d : Module {
+  DeformConv2d(int64_t c_in, int64_t c_out, Pair kernel_size, Random& random,
+               const ConvOptions& options = {}, bool with_bias = true);
+  Tensor operator()(const Tensor& input, const Tensor& offset, const Tensor& mask = none) const;
+  Members members() const override { return {{"weight", weight}, {"bias", bias}}; }
+
+  Parameter weight, bias;
+  ConvOptions options;
 };
 
 /// The base of the norms. `weight` starts as ones and `bias` as zeros, unless they are left out.

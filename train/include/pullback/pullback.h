@@ -13,6 +13,7 @@
 #include "pullback/grids.h"
 #include "pullback/indexing.h"
 #include "pullback/linalg.h"
+#include "pullback/lookup.h"
 #include "pullback/lrn.h"
 #include "pullback/matmul.h"
 #include "pullback/movement.h"

@@ -1,0 +1,137 @@
+// RAFT's correlation lookup. Averaging and interpolating are linear, so they are applied to the
+// second map's features instead of to the all-pairs volume, which is never formed.
+#include <bit>
+#include <cmath>
+
+#include "autograd/journal.h"
+#include "ops/common/lookup_sum.h"
+#include "pullback/lookup.h"
+#include "pullback/movement.h"
+#include "pullback/pooling.h"
+
+namespace pullback {
+namespace {
+
+/// With this radius, a window's furthest cell is still a whole number that a float32 holds.
+constexpr int64_t max_radius = 1 << 20;
+
+/// The maps as the kernel reads them: [N, cells, C].
+struct Prepared {
+  Tensor vectors, image;
+};
+
+void check_levels_fit(const Tensor& map, int64_t num_levels, const char* side, int64_t length) {
+  const int64_t most = std::bit_width(static_cast<std::uint64_t>(length));
+  if (num_levels <= most) return;
+  throw ValueError("num_levels is ", num_levels, ", but the ", side, " of the maps ", map,
+                   " leaves no pixel on level ", most, ". Use ", most > 0 ? "fewer levels or " : "",
+                   "larger maps.");
+}
+
+Prepared prepare(const Tensor& fmap1, const Tensor& fmap2, int64_t num_levels, bool along_rows) {
+  const auto flat = [](const Tensor& map) {
+    const Shape& shape = map.shape();
+    return reshape(map, {shape[0], shape[1], shape[2] * shape[3]});
+  };
+  std::vector<Tensor> levels{flat(fmap2)};
+  for (Tensor level = fmap2; std::ssize(levels) < num_levels;) {
+    level = avg_pool2d(level, {along_rows ? 1 : 2, 2});
+    levels.push_back(flat(level));
+  }
+  return {matrix_transpose(flat(fmap1)), matrix_transpose(concat(levels, -1))};
+}
+
+}  // namespace
+
+struct CorrelationPyramid::State {
+  /// The levels depend on the form and the dtype of the coordinates, so they wait for the first
+  /// lookup. They are recorded if they would have been when the pyramid was made.
+  Prepared prepared(const Precision& precision, bool along_rows) {
+    const auto make = [&] {
+      const Recording as_when_made(was_recording);
+      return prepare(precision.in(fmap1), precision.in(fmap2), options.num_levels, along_rows);
+    };
+    // Both runs of a recomputed function must take the same steps, so neither may use what is kept.
+    if (is_in_journaled_run()) return make();
+    Prepared& slot = kept[along_rows ? 1 : 0][precision.compute == DType::float64 ? 1 : 0];
+    {
+      const std::lock_guard lock(Node::mutex);
+      if (slot.image) return slot;
+    }
+    const Prepared made = make();
+    const std::lock_guard lock(Node::mutex);
+    if (!slot.image) slot = made;
+    return slot;
+  }
+
+  Tensor fmap1, fmap2;
+  LookupOptions options;
+  bool was_recording;
+  Prepared kept[2][2];  // by form and dtype
+};
+
+CorrelationPyramid::CorrelationPyramid(const Tensor& fmap1, const Tensor& fmap2,
+                                       const LookupOptions& options) {
+  const Call call("CorrelationPyramid");
+  check_shape("fmap1", fmap1, {any_length, any_length, any_length, any_length}, "[N, C, H, W]");
+  check_shape("fmap2", fmap2, fmap1.shape(), text("[N, C, H, W] like fmap1 ", fmap1));
+  const Precision floats_on_one_device({fmap1, fmap2});
+  check_option("num_levels", options.num_levels, 1);
+  check_option("radius", options.radius, 0, max_radius);
+  check_levels_fit(fmap1, 1, "height", fmap1.shape()[2]);  // Only a flow halves the height.
+  check_levels_fit(fmap1, options.num_levels, "width", fmap1.shape()[3]);
+  state_ = std::make_shared<State>(State{fmap1, fmap2, options, is_recording()});
+}
+
+Tensor CorrelationPyramid::operator()(const Tensor& coords) const {
+  const Call call("CorrelationPyramid");
+  const auto [num_levels, radius] = state_->options;
+  const Tensor& map = state_->fmap1;
+  const Shape& shape = map.shape();
+  const bool along_rows = coords.shape() == shape.with(1, 1);
+  if (!along_rows && coords.shape() != shape.with(1, 2)) {
+    const bool is_last = coords.shape() == Shape{shape[0], shape[2], shape[3], 2};
+    throw ValueError("coords must be [N, 2, H, W], or [N, 1, H, W] for stereo, for maps ", map,
+                     ", but is ", coords, ".",
+                     is_last ? " If x and y are on the last axis, pass "
+                               "permute_dims(coords, (0, 3, 1, 2))."
+                             : "");
+  }
+  if (!along_rows) check_levels_fit(map, num_levels, "height", shape[2]);
+  const Precision precision = sampling_precision({map, state_->fmap2}, coords, shape.part(2, 4));
+  const int64_t side = 2 * radius + 1;
+  const Shape out_shape = shape.with(1, num_levels * side * (along_rows ? 1 : side));
+  out_shape.elements();  // throws if the result is too large
+
+  std::vector<kernel::Level> levels;
+  int64_t cells = 0;
+  for (int l = 0; l < num_levels; ++l) {
+    levels.push_back({along_rows ? shape[2] : shape[2] >> l, shape[3] >> l, cells});
+    cells += levels.back().height * levels.back().width;
+  }
+  const kernel::WindowLookup windows{{precision.compute, shape[0], shape[2] * shape[3], shape[1],
+                                      cells},
+                                     radius,
+                                     along_rows,
+                                     1 / std::sqrt(std::max<double>(1, shape[1]))};
+  const auto run = [windows, levels](auto order, const auto& given, auto& results) {
+    kernel::WindowLookup k = windows;
+    k.levels = levels;
+    set_arrays(k, order, given, results);
+    launch(given[LookupSum::points].device(), k);
+  };
+  const auto [vectors, image] = state_->prepared(precision, along_rows);
+  const LookupSum sum("correlation_lookup",
+                      {coords.shape(), out_shape, image.shape(), vectors.shape()},
+                      /*coordinate_axis=*/1, run);
+  return precision.out(
+      sum.derivative(LookupSum::weights, {precision.in(coords), none, image, vectors}));
+}
+
+Tensor correlation_lookup(const Tensor& fmap1, const Tensor& fmap2, const Tensor& coords,
+                          const LookupOptions& options) {
+  const Call call("correlation_lookup");
+  return CorrelationPyramid(fmap1, fmap2, options)(coords);
+}
+
+}  // namespace pullback
