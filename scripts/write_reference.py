@@ -37,6 +37,7 @@ TOPICS = {
         detect_nan""",
     "Correlation": "correlation_cost spatial_correlation_sample",
     "Sampling": "resampler resampler_grad splat pixel_grid grid_sample affine_grid interpolate",
+    "Lookups": "CorrelationPyramid correlation_lookup deformable_attention deform_conv2d",
     "Point clouds": "knn flex_pooling flex_convolution flex_convolution_transpose",
     "Local response normalisation": "lrn lrn_grad local_response_norm",
     "Arithmetic": """add subtract multiply divide floor_divide remainder pow matmul negative abs exp

@@ -28,6 +28,7 @@ from ._dtypes import float32 as float32
 from ._dtypes import float64 as float64
 from ._dtypes import int32 as int32
 from ._dtypes import int64 as int64
+from ._pyramid import CorrelationPyramid as CorrelationPyramid
 from ._viewer import Step as Step
 from ._viewer import Tape as Tape
 from ._viewer import detect_nan as detect_nan

@@ -27,6 +27,7 @@ __all__ = [
     "Conv3d",
     "ConvTranspose2d",
     "CorrelationCost",
+    "DeformConv2d",
     "FlexConvolution",
     "GroupNorm",
     "InstanceNorm2d",
@@ -216,6 +217,48 @@ class ConvTranspose2d(_Conv):
             groups=self._groups,
             dilation=self.dilation,
         )
+
+
+class DeformConv2d(_Conv):
+    """`deform_conv2d` as a layer, with the arguments and parameters of torchvision's.
+
+    `weight` and `bias` are those of a `Conv2d`. The offsets come from another layer of yours.
+    """
+
+    @advised
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: ShapeLike,
+        stride: ShapeLike = 1,
+        padding: ShapeLike = 0,
+        dilation: ShapeLike = 1,
+        groups: int = 1,
+        bias: bool = True,
+        *,
+        random: Random | None = None,
+    ) -> None:
+        c_in = count(self, "in_channels", in_channels)
+        c_out = count(self, "out_channels", out_channels)
+        kernel = sizes(self, "kernel_size", kernel_size, 2)
+        self._set_options(2, stride, sizes(self, "padding", padding, 2, low=0), dilation, groups)
+        self._draw((c_out, c_in), kernel, c_out if bias else None, random)
+
+    def forward(
+        self, input: TensorLike, offset: TensorLike, mask: TensorLike | None = None
+    ) -> Tensor:
+        """Maps `[N, in_channels, H, W]` to `[N, out_channels, H', W']`, given `offset`
+        `[N, 2 * G * kh * kw, H', W']` and perhaps `mask` `[N, G * kh * kw, H', W']`.
+        """
+        # The op would take any other multiple of the weight's channels for more groups.
+        image, c_in = _core.asarray(input), self.weight.shape[1] * self._groups
+        if image.ndim != 4 or image.shape[1] != c_in:
+            raise ValueError(
+                f"DeformConv2d: input must be [N, {c_in}, H, W], but has shape {image.shape}."
+            )
+        window = (self.stride, self.padding, self.dilation)
+        return _core.deform_conv2d(image, offset, self.weight, self.bias, *window, mask)
 
 
 class ReLU(Module):

@@ -20,6 +20,9 @@ __all__ = [
     "SpatialCorrelationSampler",
     "affine_grid",
     "correlation_cost",
+    "correlation_lookup",
+    "deform_conv2d",
+    "deformable_attention",
     "flex_convolution",
     "flex_convolution_transpose",
     "flex_pooling",
@@ -235,6 +238,9 @@ def _wrap_op(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 affine_grid = _wrap_op(_core.affine_grid)
 correlation_cost = _wrap_op(_core.correlation_cost)
+correlation_lookup = _wrap_op(_core.correlation_lookup)
+deform_conv2d = _wrap_op(_core.deform_conv2d)
+deformable_attention = _wrap_op(_core.deformable_attention)
 flex_convolution = _wrap_op(_core.flex_convolution)
 flex_convolution_transpose = _wrap_op(_core.flex_convolution_transpose)
 flex_pooling = _wrap_op(_core.flex_pooling)
