@@ -71,6 +71,9 @@ TEST_F(MemoryCap, SizesPastItAreRefusedBeforeAnyWork) {
       [&] { correlation_cost(image, image, {.kernel_size = 3, .pad = 50'000}); },
       [&] { spatial_correlation_sample(image, image, {.patch_size = 100'001}); },
       [&] { conv2d(image, image, none, {.padding = 50'000}); },
+      [&] {
+        correlation_lookup(image, image, floats({1, 2, 4, 4}), {1, 50'000});
+      },
       [&] { knn(points, 100'000); },
       [&] { jacobian([](const Tensor& x) { return x; }, column); },
   };
@@ -128,6 +131,14 @@ TEST(Heavy, OffsetsPast32Bits) {
   for (const Mode mode : {Mode::bilinear, Mode::nearest, Mode::bicubic}) {
     EXPECT_TRUE(near(grid_sample(image, make({1, 1}, {1, 1, 1, 2}), {mode, {}, true}), {7}));
   }
+  // With one head, attention reads the values where they are.
+  const Tensor attended = deformable_attention(
+      reshape(image, {1, -1, 1, 32}), {{32'768, 2048}, {1, 2048}},
+      make({0, 0, 1 - 0.5 / 2048, 0.5}, {1, 1, 1, 2, 1, 2}), make({1, 1}, {1, 1, 1, 2, 1}));
+  EXPECT_TRUE(near(slice(attended, -1, -2), {0, 7}));
+  EXPECT_TRUE(near(deform_conv2d(image, make({32'768, 65'535}, {1, 2, 1, 1}),
+                                 make({1}, {1, 1, 1, 1}), none, {.stride = 65'536}),
+                   {7}));
   const Tensor flat = reshape(image, {-1});
   EXPECT_TRUE(near(slice(flat, 0, -2), {0, 7}));
   EXPECT_TRUE(near(take(flat, ints({1}, flat.size() - 1)), {7}));

@@ -20,7 +20,7 @@ def assert_matches(got, wanted):
 
 
 def test_the_files_are_there():
-    assert len({file.parent for file in FILES}) == 12
+    assert len({file.parent for file in FILES}) == 15
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")
