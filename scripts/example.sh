@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Run an example on real data: spatial_transformer, resnet, stereo, point_cloud or register_mri.
+# Run an example on real data: spatial_transformer, resnet, raft, stereo, point_cloud or register_mri.
 source "$(dirname "$0")/common.sh"
 
 run_resnet() {
@@ -20,11 +20,12 @@ name=${1:-}
 case $name in
   spatial_transformer) cd "$CALLER_DIR" && exec "$ROOT/dev" demo "${@:2}" ;;
   resnet) run_resnet "${@:2}" ;;
+  raft) packages=(scikit-image imageio) && { [[ $* != *.pt* ]] || packages+=(torch); } ;;
   stereo) packages=(scikit-image imageio scipy) ;;
   point_cloud) packages=(plyfile) && need_apt libcgal-demo ;;
   register_mri) packages=(nibabel scipy) && need_apt mricron-data ;;
   *)
-    echo "Usage: ./dev example spatial_transformer|resnet|stereo|point_cloud|register_mri [--help]" >&2
+    echo "Usage: ./dev example spatial_transformer|resnet|raft|stereo|point_cloud|register_mri [--help]" >&2
     exit 2
     ;;
 esac

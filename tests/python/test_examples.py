@@ -152,3 +152,60 @@ def test_register_mri_recovers_the_map(tmp_path):
     nibabel.save(nibabel.Nifti1Image(volume, np.eye(4)), tmp_path / "scan.nii")
     errors = figures("register_mri", tmp_path, "--data", "scan.nii")
     assert errors["gradient descent"] < 1 and errors["not registered"] > 10
+
+
+@pytest.fixture
+def rafts():
+    """The example's RAFT-small and torchvision's, with the same random weights."""
+    torch, torchvision = pytest.importorskip("torch"), pytest.importorskip("torchvision")
+    pytest.importorskip("matplotlib")
+    torch.manual_seed(0)
+    theirs = torchvision.models.optical_flow.raft_small()
+    ours = runpy.run_path(str(ROOT / "examples/raft.py"))["RaftSmall"]()
+    ours.load_state_dict(theirs.state_dict())
+    return ours, theirs
+
+
+def test_raft_has_torchvisions_flow_and_gradients(rafts):
+    import torch
+
+    # In float64, no activation is rounded to the other side of a kink.
+    ours, theirs = rafts[0], rafts[1].double()
+    for layer in ours.modules():
+        for name in ("weight", "bias") if isinstance(layer, pb.nn.Conv2d) else ():
+            setattr(layer, name, pb.tensor(getattr(layer, name), pb.float64, requires_grad=True))
+    frames = (2 * torch.rand(2, 1, 3, 128, 136, dtype=torch.float64) - 1).requires_grad_()
+    our_frames = pb.tensor(frames.detach(), requires_grad=True)
+
+    wanted, got = torch.stack(theirs(*frames, 3)), pb.stack(list(ours(*our_frames, 3)))
+    (wanted**2).mean().backward()
+    (got**2).mean().backward()
+
+    def assert_close(a, b, name):
+        b = b.detach().numpy()
+        np.testing.assert_allclose(a.numpy(), b, atol=1e-5 * np.abs(b).max() + 1e-10, err_msg=name)
+
+    assert_close(got, wanted, "flow")
+    assert_close(our_frames.grad, frames.grad, "frames")
+    gradients = {name: p.grad for name, p in ours.named_parameters()}
+    assert gradients.keys() == dict(theirs.named_parameters()).keys()
+    for name, parameter in theirs.named_parameters():
+        assert_close(gradients[name], parameter.grad, name)
+
+
+def test_raft_takes_published_weights_and_frames_of_any_size(rafts, tmp_path):
+    import torch
+
+    iio = pytest.importorskip("imageio.v3")
+    torch.save(rafts[1].state_dict(), tmp_path / "weights.pth")
+    random = np.random.default_rng(0)
+    iio.imwrite(tmp_path / "a.png", random.integers(0, 256, (50, 75, 4), np.uint8))
+    iio.imwrite(tmp_path / "b.png", random.integers(0, 65536, (50, 75), np.uint16))
+    arguments = ["--weights", "weights.pth", "--data", "a.png", "b.png", "--updates", "2"]
+    assert figures("raft", tmp_path, *arguments) == {}  # There is a picture, but no truth.
+
+
+def test_raft_trains_and_scores_itself_beside_zero_flow(tmp_path):
+    pytest.importorskip("skimage")
+    errors = figures("raft", tmp_path, "--steps", "2")
+    assert errors["RAFT-small"] == pytest.approx(errors["zero flow"], rel=0.5)
