@@ -25,6 +25,7 @@ class Case:
     scattered: bool = False  # a random warp, not a smooth one
     dtype: str = "float32"
     operands: tuple[tuple[int, ...], ...] = ()  # the shapes of any more inputs of normal numbers
+    forward_only: bool = False
 
 
 def correlation(
@@ -76,6 +77,26 @@ GEOMETRIC = [
     Case("stn_step", "stn_step", (64, 1, 28, 28), {}, 2.5),
 ]
 
+
+def lookup(name: str, shape: tuple[int, ...], radius: int, target: float, **rest: Any) -> Case:
+    options = {"num_levels": 4, "radius": radius, "lookups": 12}
+    return Case(name, "correlation_lookup", shape, options, target, **rest)
+
+
+# Attention's shape is that of its first level, and each of the other three is half the one before.
+LOOKUPS = [
+    lookup("lookup_train", (2, 256, 46, 62), 4, 2.5),
+    lookup("lookup_1080p", (1, 256, 135, 240), 4, 6, forward_only=True),
+    Case("deform_attn", "deformable_attention", (1, 32, 80, 80), {"heads": 8, "points": 4}, 10),
+    Case("deform_conv", "deform_conv2d", (2, 64, 96, 96), {"outputs": 64}, 20),
+    lookup("lookup_odd", (1, 251, 47, 61), 4, 2),
+    lookup("lookup_radius1", (1, 256, 46, 62), 1, 2),
+    lookup("lookup_radius6", (1, 256, 46, 62), 6, 2),
+    lookup("lookup_random", (2, 256, 46, 62), 4, 1.3, scattered=True),
+    Case("deform_attn_odd", "deformable_attention", (1, 27, 75, 83), {"heads": 5, "points": 3}, 2),
+    Case("deform_conv_odd", "deform_conv2d", (1, 61, 95, 97), {"outputs": 67}, 2),
+]
+
 X = (4, 64, 96, 128)
 AROUND = [
     conv("conv3x3", X, (64, 64, 3, 3), 2.4, padding=1),
@@ -106,11 +127,18 @@ AROUND = [
 # The forward pass alone, beside inference engines.
 INFERENCE = [
     Case("lrn_forward", "local_response_norm", (16, 96, 55, 55),
-         {"size": 5, "alpha": 0.5, "beta": 0.75, "k": 2.0}, 1),
-    Case("remap_forward", "resampler", (1, 3, 1024, 1024), {}, 1, channels_last=True),
+         {"size": 5, "alpha": 0.5, "beta": 0.75, "k": 2.0}, 1, forward_only=True),
+    Case("remap_forward", "resampler", (1, 3, 1024, 1024), {}, 1, channels_last=True,
+         forward_only=True),
 ]  # fmt: skip
 
-TABLES = {"networks": NETWORKS, "geometric": GEOMETRIC, "around": AROUND, "inference": INFERENCE}
+TABLES = {
+    "networks": NETWORKS,
+    "geometric": GEOMETRIC,
+    "lookups": LOOKUPS,
+    "around": AROUND,
+    "inference": INFERENCE,
+}
 TABLE = [case for table in TABLES.values() for case in table]
 
 
@@ -197,6 +225,34 @@ def break_ties(features: Array, ids: Array, random: np.random.Generator) -> None
                 values[tied] = random.standard_normal(tied.size)
 
 
+def attention_levels(case: Case) -> list[tuple[int, int]]:
+    return [(case.shape[2] >> level, case.shape[3] >> level) for level in range(4)]
+
+
+def make_lookup_inputs(case: Case, random: np.random.Generator) -> tuple[list[Array], list[Array]]:
+    def normal(*shape: int) -> Array:
+        return random.standard_normal(shape, np.float32)
+
+    batch, channels, *space = case.shape
+    if case.op == "deform_conv2d":
+        outputs, offset = case.options["outputs"], off_kinks(2 * normal(batch, 18, *space))
+        weights = [normal(outputs, channels, 3, 3), normal(outputs)]
+        return [normal(*case.shape), offset, *weights, normal(batch, 9, *space)], []
+    if case.op == "deformable_attention":  # Each cell is a query, and its points lie anywhere.
+        sizes = np.array(attention_levels(case), np.float32)[:, None, ::-1]
+        heads = (batch, int(sizes.prod(-1).sum()), case.options["heads"])
+        points = (*heads, len(sizes), case.options["points"])
+        pixels = off_kinks(random.random((*points, 2), np.float32) * sizes)
+        return [normal(*heads, channels), pixels / sizes, normal(*points)], []
+    pixels = np.indices(space, np.float32)[::-1]
+    centres = []
+    for _ in range(case.options["lookups"]):  # along a wavy flow of up to 6 cells, or anywhere
+        phases = random.uniform(0, 6, (batch, 2, 1, 1)).astype(np.float32)
+        wavy = pixels + 6 * np.sin(pixels[::-1] / 9 + phases)
+        centres.append(np.moveaxis(make_warp(case, random), -1, 1) if case.scattered else wavy)
+    return [normal(*case.shape), normal(*case.shape)], [np.ascontiguousarray(c) for c in centres]
+
+
 STN_WEIGHTS = [
     (8, 1, 7, 7),
     (10, 8, 5, 5),
@@ -218,6 +274,8 @@ def make_inputs(case: Case) -> tuple[list[Array], list[Array]]:
 
     if case.op == "scalar_chain":
         return [normal(1)], []
+    if case.op in ("correlation_lookup", "deformable_attention", "deform_conv2d"):
+        return make_lookup_inputs(case, random)
     batch, channels, *space = case.shape
     if case.op == "affine_grid":
         return [normal(batch, len(space), len(space) + 1)], []

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from cases import INFERENCE, NETWORKS, TABLE, TABLES, Case, sweep
+from cases import INFERENCE, LOOKUPS, NETWORKS, TABLE, TABLES, Case, sweep
 from worker import Timing
 
 ENGINES = ["openvino", "opencv"]  # They run the table "inference", and the other peers the rest.
@@ -20,6 +20,7 @@ PEERS = ["torch", "compiled_torch", "jax", "tensorflow", *ENGINES]
 HEADINGS = {
     "networks": "Whole networks",
     "geometric": "The geometric ops",
+    "lookups": "Lookups",
     "around": "The ops around ours",
     "inference": "The forward pass alone",
     "sweep": "Other shapes",
@@ -69,7 +70,7 @@ class Row:
         notes = [c.op, "x".join(map(str, c.shape)), *map(str, c.options.values()), c.dtype]
         notes += ["channels last"] * c.channels_last + ["random warp"] * c.scattered
         cells = {"Workload": c.name if c.target else " ".join(notes), "ms": f"{1e3 * seconds:.2f}"}
-        if c not in NETWORKS + INFERENCE and c.op not in ("scalar_chain", "stn_step"):
+        if c not in NETWORKS + LOOKUPS + INFERENCE and c.op not in ("scalar_chain", "stn_step"):
             cells["Floor, ms"] = f"{1e3 * self.floor:.2f}"
         if self.peer:
             cells["Fastest peer, ms"] = f"{self.peer.form}, {1e3 * self.peer.seconds:.2f}"

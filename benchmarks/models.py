@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from cases import Case
+from cases import Case, attention_levels
 
 
 def scalar_chain(sin: Any, x: Any) -> Any:
@@ -38,6 +38,21 @@ def photometric(f: Any, source: Any, flow: Any, target: Any, identity: Any, scal
     warped = f.grid_sample(source, identity + flow * scale, align_corners=False)
     down, across = flow[:, 1:] - flow[:, :-1], flow[:, :, 1:] - flow[:, :, :-1]
     return charbonnier(warped - target).mean() + 0.1 * (abs(down).mean() + abs(across).mean())
+
+
+def lookups(case: Case, pyramid: Any, attention: Any, convolution: Any) -> Callable[..., Any]:
+    """The lookups of one pyramid are added up, so that all of them are checked."""
+
+    def look_up(fmap1: Any, fmap2: Any, first: Any, *others: Any) -> Any:
+        at = pyramid(fmap1, fmap2, case.options["num_levels"], case.options["radius"])
+        return sum(map(at, others), at(first))
+
+    forms: dict[str, Callable[..., Any]] = {
+        "correlation_lookup": look_up,
+        "deformable_attention": lambda x, *rest: attention(x, attention_levels(case), *rest),
+        "deform_conv2d": lambda *xs: convolution(*xs[:4], padding=1, mask=xs[4]),
+    }
+    return forms[case.op]
 
 
 def forward(case: Case, library: Any, f: Any) -> Callable[..., Any]:

@@ -26,10 +26,17 @@ LARGE = {
     "flex_pool": (1, 64, 80_000),
     "flex_conv": (1, 64, 80_000),
     "lrn_alexnet": (1, 96, 1200, 55),
+    "lookup_twice": (1, 256, 96, 160),
+    "deform_attn": (1, 32, 96, 128),
+    "deform_conv": (1, 64, 320, 256),
 }
 # Few channels, side by side, and a window: the correlation that needs the most scratch memory.
 WINDOW = {"kernel_size": 3, "max_displacement": 4, "stride_1": 1, "stride_2": 1, "pad": 5}
-CASES = [*TABLE, Case("corr_window", "correlation_cost", (), WINDOW, channels_last=True)]
+CASES = [
+    *TABLE,
+    Case("corr_window", "correlation_cost", (), WINDOW, channels_last=True),
+    Case("lookup_twice", "correlation_lookup", (), {"num_levels": 4, "radius": 4, "lookups": 2}),
+]
 
 
 def profile(case: Case) -> tuple[float, float, int, int]:

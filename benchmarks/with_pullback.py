@@ -6,12 +6,16 @@ from typing import Any
 
 import models
 import pullback_networks
-from cases import INFERENCE, NETWORKS, Array, Case, make_cotangent, make_weights
+from cases import LOOKUPS, NETWORKS, Array, Case, make_cotangent, make_weights
 
 import pullback as pb
 
 
 def forward(case: Case) -> Callable[..., Any]:
+    if case.op in {lookup.op for lookup in LOOKUPS}:
+        return models.lookups(
+            case, pb.CorrelationPyramid, pb.deformable_attention, pb.deform_conv2d
+        )
     layout = "channels_last" if case.channels_last else "channels_first"
     special: dict[str, Callable[..., Any]] = {
         "correlation_cost": partial(pb.correlation_cost, **case.options, data_format=layout),
@@ -34,7 +38,7 @@ def network(case: Case, device: str) -> Any:
 def forms(
     case: Case, tracked: list[Array], fixed: list[Array], device: str
 ) -> Iterator[tuple[str, Callable[[], Any]]]:
-    xs = [pb.tensor(x, device=device, requires_grad=case not in INFERENCE) for x in tracked]
+    xs = [pb.tensor(x, device=device, requires_grad=not case.forward_only) for x in tracked]
     others = [pb.tensor(x, device=device) for x in fixed]
     f: Any = network(case, device) if case in NETWORKS else forward(case)
     weights = [p for _, p in sorted(f.named_parameters())] if case in NETWORKS else []

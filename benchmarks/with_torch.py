@@ -8,8 +8,9 @@ import models
 import torch
 import torch.nn.functional as F
 import torch_networks
-from cases import NETWORKS, Array, Case, make_cotangent, make_weights
+from cases import LOOKUPS, NETWORKS, Array, Case, make_cotangent, make_weights
 from torch import Tensor
+from torch_lookups import deform_conv2d, deformable_attention, volume_pyramid
 from torch_networks import banded_products
 
 torch.backends.cuda.matmul.allow_tf32 = False
@@ -64,6 +65,9 @@ def forwards(case: Case) -> dict[str, Callable[..., Tensor]]:
             "PyTorch": partial(correlation_cost, shifted_products, case),
             "PyTorch banded": partial(correlation_cost, banded_products, case),
         }
+    if case in LOOKUPS:
+        name = "torchvision" if case.op == "deform_conv2d" else "PyTorch"
+        return {name: models.lookups(case, volume_pyramid, deformable_attention, deform_conv2d)}
     eager: dict[str, Callable[..., Tensor]] = {
         "resampler": resampler,
         "grid_sample": partial(F.grid_sample, align_corners=False, **case.options),
@@ -94,7 +98,7 @@ def compile_afresh(f: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def step(f: Callable[..., Tensor], inputs: list[Tensor], xs: list[Tensor], g: Tensor) -> Any:
     y = f(*inputs)
-    return [y, *torch.autograd.grad(y, xs, g)]
+    return [y, *torch.autograd.grad(y, xs, g)] if y.requires_grad else [y]
 
 
 def network_forms(
@@ -117,7 +121,7 @@ def forms(
     if case in NETWORKS:
         yield from network_forms(case, tracked, device, compiled)
         return
-    xs = [torch.tensor(x, device=device, requires_grad=True) for x in tracked]
+    xs = [torch.tensor(x, device=device, requires_grad=not case.forward_only) for x in tracked]
     others = [torch.tensor(x, device=device) for x in fixed]
 
     def whole(f: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
@@ -134,6 +138,8 @@ def forms(
     if compiled:
         # Unrolled, thousands of steps or hundreds of shifts would compile for many minutes.
         if case.op == "scalar_chain" or case.options.get("max_displacement", 0) > 6:
+            return
+        if case.op == "deform_conv2d":  # It is one call, which the compiler leaves as it is.
             return
         candidates = {"torch.compile": compile_afresh([*candidates.values()][-1])}
     for name, f in candidates.items():
