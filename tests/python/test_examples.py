@@ -1,5 +1,6 @@
 """Each example for a few steps on small made-up data. `./dev example` runs them in full."""
 
+import functools
 import gzip
 import os
 import re
@@ -171,9 +172,10 @@ def test_raft_has_torchvisions_flow_and_gradients(rafts):
 
     # In float64, no activation is rounded to the other side of a kink.
     ours, theirs = rafts[0], rafts[1].double()
-    for layer in ours.modules():
-        for name in ("weight", "bias") if isinstance(layer, pb.nn.Conv2d) else ():
-            setattr(layer, name, pb.tensor(getattr(layer, name), pb.float64, requires_grad=True))
+    for path, parameter in ours.named_parameters():
+        *layers, name = path.split(".")
+        layer = functools.reduce(getattr, layers, ours)
+        setattr(layer, name, pb.tensor(parameter, pb.float64, requires_grad=True))
     frames = (2 * torch.rand(2, 1, 3, 128, 136, dtype=torch.float64) - 1).requires_grad_()
     our_frames = pb.tensor(frames.detach(), requires_grad=True)
 

@@ -107,7 +107,7 @@ class QueryChunk {
       store(by_weight + i, sum);
     }
     if (k_.results.points == nullptr) return;
-    point.taps.warp_gradient(dots, slopes, /*accumulate=*/false);
+    point.taps.template weigh_dots</*Side=*/2, /*Rank=*/2>(dots, slopes, /*accumulate=*/false);
     for (int64_t i = 0; i < count_; i += lanes<T>) {
       const Vec<T> weight = load(weights_ + point.number * pitch_ + i);
       const Vec<T> zero_or_nan = load(point.taps.weight(0) + i) * 0;

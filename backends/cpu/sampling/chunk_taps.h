@@ -92,6 +92,22 @@ struct ChunkTaps {
     });
   }
 
+  /// The same, for a caller that knows the filter's taps per axis and the rank.
+  template <int Side, int Rank>
+  void weigh_dots(const T* dots, T* gradient, bool accumulate) const {
+    for (int64_t i = 0; i < padded_points; i += lanes<T>) {
+      Vec<T> sums[Rank + 1];
+      const T* next = dots + i;
+      sum_taps<Side, Rank>(factors_ + factors_at<Side, Rank>(i / lanes<T>, 0), next, sums);
+      // A NaN coordinate must show even where another axis has only weights of 0.
+      const Vec<T> zero_or_nan = load(weight(0) + i) * 0;
+      for (int a = 0; a < Rank; ++a) {
+        T* out = gradient + a * pitch + i;
+        store(out, sums[a] + (accumulate ? load(out) : zero_or_nan));
+      }
+    }
+  }
+
   const Sampling& s;
   int per_axis, per_point;           // the numbers of taps
   int64_t tap_pixel[max_per_point];  // each tap's distance from the first, in pixels
@@ -210,21 +226,6 @@ struct ChunkTaps {
         for (int a = 0; a < Axes - 1; ++a) add(sums[a], *weight, inner[a]);
         add(sums[Axes - 1], *slope, inner[Axes - 1]);
         add(sums[Axes], *weight, inner[Axes - 1]);
-      }
-    }
-  }
-
-  template <int Side, int Rank>
-  void weigh_dots(const T* dots, T* gradient, bool accumulate) const {
-    for (int64_t i = 0; i < padded_points; i += lanes<T>) {
-      Vec<T> sums[Rank + 1];
-      const T* next = dots + i;
-      sum_taps<Side, Rank>(factors_ + factors_at<Side, Rank>(i / lanes<T>, 0), next, sums);
-      // A NaN coordinate must show even where another axis has only weights of 0.
-      const Vec<T> zero_or_nan = load(weight(0) + i) * 0;
-      for (int a = 0; a < Rank; ++a) {
-        T* out = gradient + a * pitch + i;
-        store(out, sums[a] + (accumulate ? load(out) : zero_or_nan));
       }
     }
   }
