@@ -19,8 +19,8 @@ class LevelLookup {
         windows_(windows) {}
 
   /// Where each query's window starts.
-  std::vector<typename WindowProducts<T>::Window> places() const {
-    std::vector<typename WindowProducts<T>::Window> all(k_.queries);
+  std::vector<PlacedWindow> places() const {
+    std::vector<PlacedWindow> all(k_.queries);
     each_vector<T>(k_.queries, [&](int64_t first, int64_t count) {
       const Taps taps = taps_of(first, count);
       for (int64_t i = 0; i < count; ++i) {
@@ -45,6 +45,7 @@ class LevelLookup {
         if (k_.results.weights != nullptr) {
           const auto emit = [out = as<T>(k_.results.weights) + first_weight_ + query,
                              stride = k_.queries, count](int64_t point, Vec<T> value) {
+            prefetch<l2_cache>(out + point * stride + chunk_pitch, 1);
             store(out + point * stride, value, count);
           };
           for (int column = 0; column + 1 < level_.columns; ++column) {
@@ -95,10 +96,15 @@ class LevelLookup {
     return {level_, load(x, count), k_.along_rows ? Vec<T>{} : load(x + k_.queries, count)};
   }
 
+  /// Each point's weights are a stream of their own, and the processor cannot follow so many. So
+  /// this prefetches the next chunk's, as `blend` does.
   template <class Count>
   auto weights_of(int64_t query, Count count) const {
     return [first = as<T>(k_.given.weights) + first_weight_ + query, stride = k_.queries,
-            count](int64_t point) { return load(first + point * stride, count); };
+            count](int64_t point) {
+      prefetch<l2_cache>(first + point * stride + chunk_pitch, 1);
+      return load(first + point * stride, count);
+    };
   }
 
   template <class Body>
