@@ -84,16 +84,21 @@ def lookup(name: str, shape: tuple[int, ...], radius: int, target: float, **rest
 
 
 # Attention's shape is that of its first level, and each of the other three is half the one before.
+def attention(name: str, shape: tuple[int, ...], heads: int, points: int, target: float) -> Case:
+    options = {"heads": heads, "points": points}
+    return Case(name, "deformable_attention", shape, options, target, scattered=True)
+
+
 LOOKUPS = [
     lookup("lookup_train", (2, 256, 46, 62), 4, 2.5),
     lookup("lookup_1080p", (1, 256, 135, 240), 4, 6, forward_only=True),
-    Case("deform_attn", "deformable_attention", (1, 32, 80, 80), {"heads": 8, "points": 4}, 10),
+    attention("deform_attn", (1, 32, 80, 80), 8, 4, 10),
     Case("deform_conv", "deform_conv2d", (2, 64, 96, 96), {"outputs": 64}, 20),
     lookup("lookup_odd", (1, 251, 47, 61), 4, 2),
     lookup("lookup_radius1", (1, 256, 46, 62), 1, 2),
     lookup("lookup_radius6", (1, 256, 46, 62), 6, 2),
     lookup("lookup_random", (2, 256, 46, 62), 4, 1.3, scattered=True),
-    Case("deform_attn_odd", "deformable_attention", (1, 27, 75, 83), {"heads": 5, "points": 3}, 2),
+    attention("deform_attn_odd", (1, 27, 75, 83), 5, 3, 2),
     Case("deform_conv_odd", "deform_conv2d", (1, 61, 95, 97), {"outputs": 67}, 2),
 ]
 
@@ -238,12 +243,17 @@ def make_lookup_inputs(case: Case, random: np.random.Generator) -> tuple[list[Ar
         outputs, offset = case.options["outputs"], off_kinks(2 * normal(batch, 18, *space))
         weights = [normal(outputs, channels, 3, 3), normal(outputs)]
         return [normal(*case.shape), offset, *weights, normal(batch, 9, *space)], []
-    if case.op == "deformable_attention":  # Each cell is a query, and its points lie anywhere.
+    if case.op == "deformable_attention":  # Each cell is a query.
         sizes = np.array(attention_levels(case), np.float32)[:, None, ::-1]
         heads = (batch, int(sizes.prod(-1).sum()), case.options["heads"])
         points = (*heads, len(sizes), case.options["points"])
-        pixels = off_kinks(random.random((*points, 2), np.float32) * sizes)
-        return [normal(*heads, channels), pixels / sizes, normal(*points)], []
+        if case.scattered:
+            pixels = random.random((*points, 2), np.float32) * sizes
+        else:  # a few cells from the query's own place, as in a trained encoder
+            own = [np.indices(s, np.float32).reshape(2, -1).T / s for s in attention_levels(case)]
+            places = np.concatenate(own, dtype=np.float32)[:, None, None, None, ::-1]
+            pixels = places * sizes + 2 * normal(*points, 2)
+        return [normal(*heads, channels), off_kinks(pixels) / sizes, normal(*points)], []
     pixels = np.indices(space, np.float32)[::-1]
     centres = []
     for _ in range(case.options["lookups"]):  # along a wavy flow of up to 6 cells, or anywhere

@@ -13,7 +13,7 @@ from worker import best_time
 
 import pullback as pb
 
-# Batch 1, with one axis stretched until inputs, results and gradients fill 100 MB or more.
+# Batch 1, with one axis stretched until the arrays no longer fit in the processor's cache.
 LARGE = {
     "corr_pwc": (1, 64, 384, 256),
     "corr_window": (1, 3, 384, 512),
@@ -26,16 +26,16 @@ LARGE = {
     "flex_pool": (1, 64, 80_000),
     "flex_conv": (1, 64, 80_000),
     "lrn_alexnet": (1, 96, 1200, 55),
-    "lookup_twice": (1, 256, 96, 160),
-    "deform_attn": (1, 32, 96, 128),
-    "deform_conv": (1, 64, 320, 256),
+    "lookup_train": (1, 256, 46, 62),
+    "attn_nearby": (1, 32, 80, 80),
+    "deform_conv": (1, 64, 192, 96),
 }
 # Few channels, side by side, and a window: the correlation that needs the most scratch memory.
 WINDOW = {"kernel_size": 3, "max_displacement": 4, "stride_1": 1, "stride_2": 1, "pad": 5}
 CASES = [
     *TABLE,
     Case("corr_window", "correlation_cost", (), WINDOW, channels_last=True),
-    Case("lookup_twice", "correlation_lookup", (), {"num_levels": 4, "radius": 4, "lookups": 2}),
+    Case("attn_nearby", "deformable_attention", (), {"heads": 8, "points": 4}),
 ]
 
 
