@@ -62,6 +62,9 @@ class TileMatrix {
   void dots(const T* image, const T* vectors) {
     constexpr int size = tile_queries * tile_vectors, padded = (size + lanes<T> - 1) & -lanes<T>;
     for (int64_t k = 0; k < count_; k += tile_vectors) {
+      if (const int64_t step = k / tile_vectors; step < std::ssize(tile_.next)) {
+        prefetch<l2_cache>(vectors + tile_.next[step].query * channels_, channels_);
+      }
       Vec<T> sums[padded] = {};
       each_vector<T>(channels_, [&](int64_t i, auto count) {
         Vec<T> cells[tile_vectors];
@@ -89,7 +92,7 @@ class TileMatrix {
   /// Adds to each query's vector the cells, each times its number.
   template <bool Finite>
   void gather(const T* image, T* vectors) const {
-    for_each_block([&]<int Vectors>(const Block<Vectors> block) {
+    for_each_block(vectors, [&]<int Vectors>(const Block<Vectors> block) {
       Vec<T> sums[tile_queries][Vectors];
       PULLBACK_UNROLL
       for (int q = 0; q < tile_queries; ++q) block.load_from(vectors + vectors_[q], sums[q]);
@@ -111,7 +114,7 @@ class TileMatrix {
   /// The transpose of `gather`.
   template <bool Finite>
   void scatter(const T* vectors, T* image) const {
-    for_each_block([&]<int Vectors>(const Block<Vectors> block) {
+    for_each_block(vectors, [&]<int Vectors>(const Block<Vectors> block) {
       Vec<T> terms[tile_queries][Vectors];
       PULLBACK_UNROLL
       for (int q = 0; q < tile_queries; ++q) block.load_from(vectors + vectors_[q], terms[q]);
@@ -149,9 +152,13 @@ class TileMatrix {
     int64_t first, last_count;
   };
 
+  /// Calls `body(block)` for each block of channels, and prefetches it for the next tile's vectors.
   template <class Body>
-  void for_each_block(const Body& body) const {
+  void for_each_block(const T* vectors, const Body& body) const {
     for (int64_t first = 0; first < channels_; first += tile_vectors * lanes<T>) {
+      for (const PlacedWindow& w : tile_.next) {
+        prefetch<l2_cache>(vectors + w.query * channels_ + first, tile_vectors * lanes<T>);
+      }
       with_count<tile_vectors>(ceil_div(channels_ - first, lanes<T>), [&]<int Count>(Int<Count>) {
         body(Block<Count>{first, channels_ - first - (Count - 1) * lanes<T>});
       });

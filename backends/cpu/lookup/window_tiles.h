@@ -23,7 +23,8 @@ struct PlacedWindow {
 
 struct WindowTile {
   std::span<const PlacedWindow> windows;
-  Range xs, ys;  // the cells inside the image that any of them reads
+  Range xs, ys;                        // the cells inside the image that any of them reads
+  std::span<const PlacedWindow> next;  // the windows that follow, whose vectors are prefetched
 };
 
 inline Range clipped(int64_t begin, int64_t end, int64_t size) {
@@ -91,7 +92,8 @@ class WindowTiles {
       }
       const Range xs = clipped(first->x, last[-1].x + level_.columns, level_.width);
       const Range ys = clipped(top, bottom + level_.rows, level_.height);
-      tiles_.push_back({{first, last}, xs, xs.size() > 0 ? ys : Range{}});
+      const auto next_end = last + std::min<int64_t>(tile_queries, sorted_.end() - last);
+      tiles_.push_back({{first, last}, xs, xs.size() > 0 ? ys : Range{}, {last, next_end}});
     }
   }
 
