@@ -237,7 +237,7 @@ class AxisRule {
   int order_;
   bool in_pixels_;
   bool like_resampler_;  // whether slopes exactly on an edge are resampler's, and not PyTorch's
-  T last_;        // the index of the last pixel
+  T last_;               // the index of the last pixel
   T low_, span_;  // the image's ends, where a reflection has its mirrors, are low and low + span
   T shift_;       // what brings the coordinate of the low end to 0
   T scale_;       // pixels per unit of the coordinate

@@ -109,11 +109,11 @@ Tensor CorrelationPyramid::operator()(const Tensor& coords) const {
     levels.push_back({along_rows ? shape[2] : shape[2] >> l, shape[3] >> l, cells});
     cells += levels.back().height * levels.back().width;
   }
-  const kernel::WindowLookup windows{{precision.compute, shape[0], shape[2] * shape[3], shape[1],
-                                      cells},
-                                     radius,
-                                     along_rows,
-                                     1 / std::sqrt(std::max<double>(1, shape[1]))};
+  const kernel::WindowLookup windows{
+      {precision.compute, shape[0], shape[2] * shape[3], shape[1], cells},
+      radius,
+      along_rows,
+      1 / std::sqrt(std::max<double>(1, shape[1]))};
   const auto run = [windows, levels](auto order, const auto& given, auto& results) {
     kernel::WindowLookup k = windows;
     k.levels = levels;

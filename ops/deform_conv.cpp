@@ -55,15 +55,15 @@ struct BandedConvolution {
     const Device device = given[points].device();
     for (const auto role : {image, filter}) {
       if (!results[role]) continue;
-      launch(device, kernel::Fill{item_size(dtype), results[role].size(), 0,
-                                  results[role].mutable_data()});
+      launch(device,
+             kernel::Fill{item_size(dtype), results[role].size(), 0, results[role].mutable_data()});
     }
-    kernel::PointLookup whole{{dtype, batch, pixels * taps, channels / heads,
-                               level.height * level.width, {&level, 1}},
-                              heads,
-                              /*points_per_level=*/1,
-                              kernel::CoordinateSystem::pixels,
-                              /*add_to_image=*/true};
+    kernel::PointLookup whole{
+        {dtype, batch, pixels * taps, channels / heads, level.height * level.width, {&level, 1}},
+        heads,
+        /*points_per_level=*/1,
+        kernel::CoordinateSystem::pixels,
+        /*add_to_image=*/true};
     set_arrays(whole, order, given, results);
 
     const int64_t rows = band_rows(device), items = std::max<int64_t>(rows / pixels, 1);
@@ -141,8 +141,9 @@ struct BandedConvolution {
     }
 
     if (results[points] || results[weights] || results[image]) {
-      const Array columns = swap_axes(multiply_groups(cotangent, true, given[filter].array(), false),
-                                      groups, rows * taps, group_channels);
+      const Array columns =
+          swap_axes(multiply_groups(cotangent, true, given[filter].array(), false), groups,
+                    rows * taps, group_channels);
       kernel::PointLookup fold = lookup;
       fold.given.vectors = columns.data();
       launch(device, fold);
@@ -163,8 +164,8 @@ int64_t checked_weight_groups(const Tensor& input, const Tensor& weight) {
   if (per_group == channels) return 1;
   const int64_t groups = per_group > 0 ? channels / per_group : 0;
   if (groups == 0 || groups * per_group != channels || weight.shape()[0] % groups != 0) {
-    throw ValueError("weight must be ", layout, ", where groups divides both out and the ", channels,
-                     " channels of input, but is ", weight, ".");
+    throw ValueError("weight must be ", layout, ", where groups divides both out and the ",
+                     channels, " channels of input, but is ", weight, ".");
   }
   return groups;
 }
@@ -176,9 +177,9 @@ int64_t checked_offset_groups(const Tensor& input, const Tensor& offset, const S
   if (groups == 0 || input.shape()[1] % groups != 0 ||
       offset.shape() != Shape{batch, groups * per_group} + out_size) {
     throw ValueError("offset must be [N, 2 * G * kh * kw, H', W'] = [", batch, ", ", per_group,
-                     " * G, ", out_size[0], ", ", out_size[1], "], with (dy, dx) for each tap of G ",
-                     "groups that divide the ", input.shape()[1], " channels of input, but is ",
-                     offset, ".");
+                     " * G, ", out_size[0], ", ", out_size[1],
+                     "], with (dy, dx) for each tap of G ", "groups that divide the ",
+                     input.shape()[1], " channels of input, but is ", offset, ".");
   }
   return groups;
 }
@@ -222,8 +223,8 @@ Tensor deform_conv2d(const Tensor& input, const Tensor& offset, const Tensor& we
   const auto by_query = [&](const Tensor& x, int64_t per_point) {
     return permute_dims(reshape(x, {batch, heads, taps, per_point, pixels}), {0, 4, 2, 1, 3});
   };
-  const Tensor moves =
-      reshape(precision.in(offset), Shape{batch, heads} + kernel_size + Shape{2} + windows.out_size);
+  const Tensor moves = reshape(precision.in(offset),
+                               Shape{batch, heads} + kernel_size + Shape{2} + windows.out_size);
   PerRole<Tensor> given;
   given[points] =
       by_query(flip(moves, 4) + resting_points(windows, precision.compute, input.device()), 2);
@@ -234,8 +235,9 @@ Tensor deform_conv2d(const Tensor& input, const Tensor& offset, const Tensor& we
   given[filter] = reshape(permute_dims(precision.in(weight), {0, 2, 3, 1}),
                           {groups, outputs / groups, taps * (channels / groups)});
 
-  const BandedConvolution bands{precision.compute, batch, channels, outputs, pixels, taps, groups,
-                                heads, {size[0], size[1], 0}};
+  const BandedConvolution bands{
+      precision.compute,    batch, channels, outputs, pixels, taps, groups, heads,
+      {size[0], size[1], 0}};
   const LookupSum sum("deform_conv2d",
                       {given[points].shape(), given[weights].shape(), given[image].shape(),
                        Shape{batch, outputs} + windows.out_size, given[filter].shape()},

@@ -33,8 +33,8 @@ Tensor deformable_attention(const Tensor& value, const std::vector<Pair>& shapes
   const int64_t batch = value.shape()[0], cells = value.shape()[1], heads = value.shape()[2],
                 channels = value.shape()[3];
   check_shape("locations", locations, {batch, any_length, heads, std::ssize(levels), any_length, 2},
-              text("[N, Q, M, L, P, 2] for value [N, S, M, D] = ", value, " and L = ", levels.size(),
-                   " levels"));
+              text("[N, Q, M, L, P, 2] for value [N, S, M, D] = ", value,
+                   " and L = ", levels.size(), " levels"));
   check_shape("weights", weights, locations.shape().part(0, 5),
               text("[N, Q, M, L, P] for locations ", locations));
   int64_t longest = 0;

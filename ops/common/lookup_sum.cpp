@@ -31,11 +31,10 @@ LookupSum::PerRole<Tensor> LookupSum::derivatives(std::string_view name,
     if (!wanted[by]) continue;
     PerRole<Tensor> inputs = given;
     if (by != points) inputs[by] = none;
-    results[by] = record(name, std::move(arrays[by]), inputs,
-                         [*this, by, inputs](const Tensor& g, Needed needed) {
-                           return by == points ? pull_slopes(inputs, g, needed)
-                                               : pull_linear(by, inputs, g, needed);
-                         });
+    results[by] = record(
+        name, std::move(arrays[by]), inputs, [*this, by, inputs](const Tensor& g, Needed needed) {
+          return by == points ? pull_slopes(inputs, g, needed) : pull_linear(by, inputs, g, needed);
+        });
   }
   return results;
 }

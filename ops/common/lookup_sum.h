@@ -26,7 +26,10 @@ class LookupSum {
   /// A point's coordinates lie along `coordinate_axis`, and one of them broadcasts to the weights.
   /// Without a filter, its shape has no axes.
   LookupSum(const char* name, const PerRole<Shape>& shapes, int coordinate_axis, Launch launch)
-      : name_(name), shapes_(shapes), coordinate_axis_(coordinate_axis), launch_(std::move(launch)) {}
+      : name_(name),
+        shapes_(shapes),
+        coordinate_axis_(coordinate_axis),
+        launch_(std::move(launch)) {}
 
   /// Computes and records the derivative by one array, from all the others.
   Tensor derivative(Role by, const PerRole<Tensor>& given) const;

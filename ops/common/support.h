@@ -60,8 +60,8 @@ struct Precision {
   DType result, compute;  // the dtypes that the user gets, and that the kernel runs in
 };
 
-/// The precision of an op that reads images of this `size` at `coordinates`. Any of `values` but the
-/// first may be `none`. It also checks the lengths.
+/// The precision of an op that reads images of this `size` at `coordinates`. Any of `values` but
+/// the first may be `none`. It also checks the lengths.
 Precision sampling_precision(Tensors values, const Tensor& coordinates, const Shape& size);
 
 // ---- Launching ----

@@ -102,8 +102,8 @@ Table attention_reference(Tables x, const std::vector<Pair>& shapes) {
 Sample attention_sample(Draw& d) {
   const int64_t levels = d.every<int64_t>({1, 2, 3});
   // The lengths N, Q, M, P and D.
-  const Shape lengths = d.by_size(true, false) ? d.shape({2, 2, 2, 2, 2})
-                                               : d.shape({2, 600, 3, 4, 40}, 60 * levels);
+  const Shape lengths =
+      d.by_size(true, false) ? d.shape({2, 2, 2, 2, 2}) : d.shape({2, 600, 3, 4, 40}, 60 * levels);
   std::vector<Pair> shapes, given;
   int64_t cells = 0;
   for (int64_t l = 0; l < levels; ++l) {

@@ -128,7 +128,8 @@ TEST(LookupFaults, PointOfWeightZeroAddsNothingAndNanWeightShows) {
 
 TEST(LookupFaults, LevelOfOnePixel) {
   const Tensor map = make({1, 2, 3, 6}, {1, 1, 2, 2});
-  const Tensor out = correlation_lookup(map, map, full({1, 2, 2, 2}, 1.0, {}, test_device()), {2, 0});
+  const Tensor out =
+      correlation_lookup(map, map, full({1, 2, 2, 2}, 1.0, {}, test_device()), {2, 0});
   // Level 1 is the mean, 3, and is read half a cell away along both axes.
   EXPECT_TRUE(near(out, {6, 12, 18, 36, 0.75, 1.5, 2.25, 4.5}));
 }
@@ -138,8 +139,8 @@ TEST(LookupFaults, HalfValuesTakeFloat32Coordinates) {
   const Tensor pixels = pixel_grid({1, width}, DType::float32, test_device());
   const Tensor at = expand_dims(permute_dims(pixels, {2, 0, 1}));
   for (const DType dtype : {DType::float16, DType::bfloat16}) {
-    const Tensor row = reshape(astype(arange(0, width, 1, {}, test_device()) & 1, dtype),
-                               {1, 1, 1, width});
+    const Tensor row =
+        reshape(astype(arange(0, width, 1, {}, test_device()) & 1, dtype), {1, 1, 1, width});
     for (const Spelling& spelling : spellings) {
       EXPECT_TRUE(same_bits(spelling.read(row, at, ones_like(row)), reshape(row, {-1})))
           << spelling.name;

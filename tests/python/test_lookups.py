@@ -83,14 +83,18 @@ def test_the_pyramid_names_itself_in_errors():
 
 def test_batch_one_has_the_same_bits_on_any_number_of_threads():
     def results():
-        maps = [pb.tensor(normal(1, 37, 30, 41, seed=i), "float32", requires_grad=True) for i in (0, 1)]
+        maps = [
+            pb.tensor(normal(1, 37, 30, 41, seed=i), "float32", requires_grad=True) for i in (0, 1)
+        ]
         points = pb.tensor(8 * normal(1, 18, 30, 41, seed=2), "float32", requires_grad=True)
         value = pb.permute_dims(maps[0], (0, 2, 3, 1)).reshape((1, -1, 1, 37))
         locations = abs(points).reshape((1, -1, 1, 1, 3, 2)) / 16
         ys = [
             pb.correlation_lookup(*maps, points[:, :2] + 15, 3, 3),
             pb.deformable_attention(value, [(30, 41)], locations, locations[..., 0]),
-            pb.deform_conv2d(maps[0], points, maps[1][0, :, :5, :9].reshape((5, 37, 3, 3)), padding=1),
+            pb.deform_conv2d(
+                maps[0], points, maps[1][0, :, :5, :9].reshape((5, 37, 3, 3)), padding=1
+            ),
         ]
         pb.stack([(y * y).sum() for y in ys]).sum().backward()
         return [x.numpy().tobytes() for x in (*ys, maps[0].grad, maps[1].grad, points.grad)]

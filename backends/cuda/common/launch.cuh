@@ -59,8 +59,8 @@ inline int64_t ceil_power_of_2(int64_t n) { return std::bit_ceil(static_cast<std
 /// How many adjacent lanes share a dot product. Each keeps a few terms, to pay for the shuffles.
 inline int lanes_for_dot(int64_t length) {
   constexpr int64_t min_lane_terms = 4;
-  return static_cast<int>(std::min<int64_t>(floor_power_of_2(ceil_div(length, min_lane_terms)),
-                                            warp_size));
+  return static_cast<int>(
+      std::min<int64_t>(floor_power_of_2(ceil_div(length, min_lane_terms)), warp_size));
 }
 
 // ---- On the host and the device ----

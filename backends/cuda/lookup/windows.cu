@@ -201,11 +201,12 @@ __global__ void scatter(const __grid_constant__ LevelPlan<T> plan, IndexSpace<5>
       }
     };
     for (int64_t first = 0; first < runs; first += warp_size) {
-      for_each_vote(first + lane < runs && boxes[n * runs + first + lane].holds(x, y), [&](int run) {
-        const int64_t first_query = (first + run) * warp_size, query = first_query + lane;
-        for_each_vote(query < plan.queries && plan.box(n, query).holds(x, y),
-                      [&](int reader) { add_query(first_query + reader); });
-      });
+      for_each_vote(
+          first + lane < runs && boxes[n * runs + first + lane].holds(x, y), [&](int run) {
+            const int64_t first_query = (first + run) * warp_size, query = first_query + lane;
+            for_each_vote(query < plan.queries && plan.box(n, query).holds(x, y),
+                          [&](int reader) { add_query(first_query + reader); });
+          });
     }
 #pragma unroll
     for (int i = 0; i < lane_channels; ++i) {
