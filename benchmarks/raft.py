@@ -41,9 +41,8 @@ def main() -> None:
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as fresh_process:
         rows = {name: fresh_process.apply(measure, [name]) for name in ("pullback", "torchvision")}
     ours, theirs = (flow for _, _, flow in rows.values())
-    print(
-        f"The flows differ by {np.abs(ours - theirs).max() / np.abs(theirs).max():.0e} of their size."
-    )
+    difference = np.abs(ours - theirs).max() / np.abs(theirs).max()
+    print(f"The flows differ by {difference:.0e} of their size.")
     print("\n| RAFT-small at 1080p | Seconds | Peak memory, MB |\n|---|--:|--:|")
     for name, (seconds, peak, _) in rows.items():
         print(f"| {name} | {seconds:.2f} | {peak / 1e6:.0f} |")

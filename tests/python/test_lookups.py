@@ -1,4 +1,4 @@
-"""The lookups from Python: beside torchvision, at sizes that take several bands, and their memory."""
+"""The lookups from Python: beside torchvision, at sizes of several bands, and their memory."""
 
 import numpy as np
 import pytest
@@ -63,7 +63,7 @@ def test_shapes_are_pairs_or_an_integer_tensor(convert):
 
 @pytest.mark.parametrize("shapes", [(2, 3), [(1, 2, 3)], [(2.0, 3.0)]])
 def test_other_shapes_are_refused(shapes):
-    with pytest.raises((ValueError, TypeError), match="deformable_attention: .*shapes"):
+    with pytest.raises((ValueError, TypeError), match=r"deformable_attention: .*shapes"):
         pb.deformable_attention(
             pb.zeros((1, 6, 1, 1)), shapes, pb.zeros((1, 1, 1, 1, 1, 2)), pb.zeros((1, 1, 1, 1, 1))
         )

@@ -20,6 +20,9 @@ FLEX = [(1, 2, 4), (1, 3, 4), NEIGHBOURS, (3, 2, 2), (2, 2)]
 CALLS = {
     "affine_grid": [(1, 2, 3), torch.tensor([1, 1, 2, 3])],
     "correlation_cost": [(1, 3, 3, 2), (1, 3, 3, 2), 1, 1, 1, 1, 1],
+    "correlation_lookup": [(1, 2, 2, 3), (1, 2, 2, 3), (1, 2, 2, 3), 2, 1],
+    "deform_conv2d": [(1, 2, 3, 3), (1, 8, 2, 2), (2, 2, 2, 2), (2,), 1, 0, 1, (1, 4, 2, 2)],
+    "deformable_attention": [(1, 7, 1, 2), [(2, 3), (1, 1)], (1, 2, 1, 2, 1, 2), (1, 2, 1, 2, 1)],
     "flex_convolution": FLEX,
     "flex_convolution_transpose": FLEX,
     "flex_pooling": [(1, 2, 4), NEIGHBOURS],
