@@ -197,9 +197,13 @@ Shape Reader<Shape>::read(const Argument& argument) {
 }
 
 Pair Reader<Pair>::read(const Argument& argument) {
+  const char* expected = " must be an integer or an (h, w) pair, but is ";
+  if (py::isinstance<py::str>(argument.value)) {
+    throw TypeError(argument.name, expected, describe_object(argument.value), ".");
+  }
   const Shape numbers = Reader<Shape>::read(argument);
   if (numbers.rank() == 1 || numbers.rank() == 2) return {numbers[0], numbers[-1]};
-  throw ValueError(argument.name, " must be an integer or an (h, w) pair, but is ", numbers, ".");
+  throw ValueError(argument.name, expected, numbers, ".");
 }
 
 Axes Reader<Axes>::read(const Argument& argument) {

@@ -43,7 +43,8 @@ const Bindings bindings([](py::module_& m) {
         for (const Shape& shape : shapes) {
           if (shape.rank() != 2) {
             throw ValueError("deformable_attention: shapes must list a pair (H, W) for each ",
-                             "level, but one item is ", shape, ".");
+                             "level, as in [(4, 6)] for one level, but an item has ", shape.rank(),
+                             shape.rank() == 1 ? " number." : " numbers.");
           }
           pairs.emplace_back(shape[0], shape[1]);
         }

@@ -17,6 +17,14 @@ constexpr int64_t max_radius = 1 << 20;
 
 /// The maps as the kernel reads them: [N, cells, C].
 struct Prepared {
+  /// False until they are made, and once `backward` has freed their steps. Hold `Node::mutex`.
+  bool is_usable() const {
+    const auto is_freed = [](const Tensor& x) {
+      return x.requires_grad() && !x.node()->is_leaf && !x.node()->pullback;
+    };
+    return image && !is_freed(image) && !is_freed(vectors);
+  }
+
   Tensor vectors, image;
 };
 
@@ -56,11 +64,11 @@ struct CorrelationPyramid::State {
     Prepared& slot = kept[along_rows ? 1 : 0][precision.compute == DType::float64 ? 1 : 0];
     {
       const std::lock_guard lock(Node::mutex);
-      if (slot.image) return slot;
+      if (slot.is_usable()) return slot;
     }
-    const Prepared made = make();
+    Prepared made = make();
     const std::lock_guard lock(Node::mutex);
-    if (!slot.image) slot = made;
+    if (!slot.is_usable()) std::swap(slot, made);  // The old levels are freed after the lock.
     return slot;
   }
 
@@ -78,7 +86,8 @@ CorrelationPyramid::CorrelationPyramid(const Tensor& fmap1, const Tensor& fmap2,
   const Precision floats_on_one_device({fmap1, fmap2});
   check_option("num_levels", options.num_levels, 1);
   check_option("radius", options.radius, 0, max_radius);
-  check_levels_fit(fmap1, 1, "height", fmap1.shape()[2]);  // Only a flow halves the height.
+  // Only a flow halves the height, so that is checked at a lookup, unless there is no row at all.
+  if (fmap1.shape()[2] == 0) check_levels_fit(fmap1, options.num_levels, "height", 0);
   check_levels_fit(fmap1, options.num_levels, "width", fmap1.shape()[3]);
   state_ = std::make_shared<State>(State{fmap1, fmap2, options, is_recording()});
 }

@@ -182,6 +182,15 @@ TEST(Pyramid, IsPreparedOnceAndRecordedAsWhenItWasMade) {
   EXPECT_TRUE(same_bits(pyramid(along_rows), alone(along_rows)));
 }
 
+TEST(Pyramid, ServesAnotherBackwardPass) {
+  const Scene scene({1, 3, 8, 9});
+  const CorrelationPyramid pyramid(scene.first, scene.second, {2, 1});
+  sum(pyramid(scene.coords)).backward();
+  const Tensor once = scene.second.grad();
+  sum(pyramid(scene.coords)).backward();
+  EXPECT_TRUE(same_bits(scene.second.grad(), 2 * once));
+}
+
 TEST(Pyramid, ServesRecomputedFunctions) {
   const Scene scene({1, 3, 8, 9});
   const CorrelationPyramid pyramid(scene.first, scene.second, {2, 1});
