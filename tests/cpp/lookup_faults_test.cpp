@@ -168,7 +168,7 @@ TEST(Pyramid, IsPreparedOnceAndRecordedAsWhenItWasMade) {
     EXPECT_FALSE(pyramid(scene.coords).requires_grad());
   }
   const Tensor total = pyramid(scene.coords) + pyramid(scene.coords + 1);
-  const auto is_pooling = [](const auto& node) { return node->name == "avg_pool2d"; };
+  const auto is_pooling = [](const auto& node) { return node->name == "box_sum"; };
   EXPECT_EQ(std::ranges::count_if(steps_behind({total}), is_pooling), 1);
 
   const auto alone = [&](const Tensor& coords) {
