@@ -167,10 +167,13 @@ def rafts():
     return ours, theirs
 
 
-def test_raft_has_torchvisions_flow_and_gradients(rafts):
+def test_raft_has_torchvisions_flow_and_gradients(rafts, monkeypatch):
     import torch
+    from torchvision.models.optical_flow import raft
 
     # In float64, no activation is rounded to the other side of a kink.
+    float32_grid = raft.make_coords_grid
+    monkeypatch.setattr(raft, "make_coords_grid", lambda *size: float32_grid(*size).double())
     ours, theirs = rafts[0], rafts[1].double()
     for path, parameter in ours.named_parameters():
         *layers, name = path.split(".")
