@@ -127,6 +127,31 @@ TYPED_TEST(Parity, InfStaysInItsOwnCorrelationPairs) {
       near(grad(f, 1)(one_inf, no_inf), {1, 2, 1, 2, 1, 2, 1, inf, inf, inf, 1, 2, 1, 2, 1, 1}));
 }
 
+TYPED_TEST(Parity, CorrelationLookup) {
+  // More channels than a warp of the scatter takes, and several runs of queries.
+  const Shape maps{2, 133, 7, 11};
+  for (const int64_t axes : {2, 1}) {
+    this->expect_parity(
+        [](Tensors x) {
+          return correlation_lookup(x[0], x[1], x[2], {3, 2});
+        },
+        {this->normal(maps), this->normal(maps), this->pixels(maps.with(1, axes), 11)});
+  }
+}
+
+TYPED_TEST(Parity, DeformableOps) {
+  const Shape points{2, 37, 3, 2, 2};
+  this->expect_parity(
+      [](Tensors x) {
+        return deformable_attention(x[0], {{8, 8}, {4, 4}}, x[1], x[2]);
+      },
+      {this->normal({2, 80, 3, 35}), this->pixels(points + Shape{2}, 8) / 8, this->normal(points)});
+  this->expect_parity(
+      [](Tensors x) { return deform_conv2d(x[0], x[1], x[2], x[3], {.padding = 1}, x[4]); },
+      {this->normal({2, 36, 7, 9}), this->pixels({2, 54, 7, 9}, 2), this->normal({6, 18, 3, 3}),
+       this->normal({6}), this->normal({2, 27, 7, 9})});
+}
+
 TYPED_TEST(Parity, SamplingWithAnyNumberOfLanesPerPoint) {
   for (const int64_t channels : {3, 8, 70, 530}) {
     SCOPED_TRACE(channels);
