@@ -84,7 +84,8 @@ Tensor with_element(const Tensor& x, int64_t position, double value) {
 }
 
 TEST(LookupFaults, NanFarAndEdgeCoordinates) {
-  for_each_case([](const Spelling& spelling, Tensor image, Tensor at, Tensor vectors) {
+  for_each_case([](const Spelling& spelling, const Tensor& image, const Tensor& at,
+                   const Tensor& vectors) {
     for (const int64_t axis : {0, 1}) {
       const auto length = static_cast<double>(image.shape()[3 - axis]);
       for (const double odd : {nan, 1e10, -1e10, 2e38, inf, -inf, -1.0, 0.0, length - 1, length}) {
@@ -97,19 +98,20 @@ TEST(LookupFaults, NanFarAndEdgeCoordinates) {
 }
 
 TEST(LookupFaults, TapOfWeightZeroAddsNothing) {
-  for_each_case([](const Spelling& spelling, Tensor image, Tensor, Tensor vectors) {
-    // Each pixel reads itself, so the inf is under a weight of 0 for its neighbours.
-    const Tensor pixels = pixel_grid(image.shape().part(2, 4), image.dtype(), image.device());
-    const Tensor at = expand_dims(permute_dims(pixels, {2, 0, 1}));
-    const Tensor spoiled = with_element(image, 10, inf), x = watch(vectors);
-    const Tensor y = spelling.read(spoiled, at, x);
-    EXPECT_EQ(sum(isfinite(y)).item(), y.size() - 1);
-    EXPECT_TRUE(near(gradients(y, {x}, ones_like(y))[0], spoiled, 1e-5));
+  for_each_case(
+      [](const Spelling& spelling, const Tensor& image, const Tensor&, const Tensor& vectors) {
+        // Each pixel reads itself, so the inf is under a weight of 0 for its neighbours.
+        const Tensor pixels = pixel_grid(image.shape().part(2, 4), image.dtype(), image.device());
+        const Tensor at = expand_dims(permute_dims(pixels, {2, 0, 1}));
+        const Tensor spoiled = with_element(image, 10, inf), x = watch(vectors);
+        const Tensor y = spelling.read(spoiled, at, x);
+        EXPECT_EQ(sum(isfinite(y)).item(), y.size() - 1);
+        EXPECT_TRUE(near(gradients(y, {x}, ones_like(y))[0], spoiled, 1e-5));
 
-    const Tensor source = watch(image), loud = with_element(vectors, 10, inf);
-    const Tensor z = spelling.read(source, at, loud);
-    EXPECT_TRUE(near(gradients(z, {source}, ones_like(z))[0], loud, 1e-5));
-  });
+        const Tensor source = watch(image), loud = with_element(vectors, 10, inf);
+        const Tensor z = spelling.read(source, at, loud);
+        EXPECT_TRUE(near(gradients(z, {source}, ones_like(z))[0], loud, 1e-5));
+      });
 }
 
 TEST(LookupFaults, PointOfWeightZeroAddsNothingAndNanWeightShows) {
