@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 import with_pullback
-from cases import TABLE, Case, make_inputs
+from cases import TABLE, Case, lookup, make_inputs
 from memory import reset_peak, resident
 from scipy.spatial import cKDTree
 from worker import best_time
@@ -27,6 +27,7 @@ LARGE = {
     "flex_conv": (1, 64, 80_000),
     "lrn_alexnet": (1, 96, 1200, 55),
     "lookup_train": (1, 256, 46, 62),
+    "lookup_wide": (1, 256, 96, 96),
     "attn_nearby": (1, 32, 80, 80),
     "deform_conv": (1, 64, 192, 96),
 }
@@ -35,6 +36,7 @@ WINDOW = {"kernel_size": 3, "max_displacement": 4, "stride_1": 1, "stride_2": 1,
 CASES = [
     *TABLE,
     Case("corr_window", "correlation_cost", (), WINDOW, channels_last=True),
+    lookup("lookup_wide", (), radius=4, target=0),
     Case("attn_nearby", "deformable_attention", (), {"heads": 8, "points": 4}),
 ]
 
