@@ -63,12 +63,14 @@ struct CorrelationPyramid::State {
     if (is_in_journaled_run()) return make();
     Prepared& slot = kept[along_rows ? 1 : 0][precision.compute == DType::float64 ? 1 : 0];
     {
+      Prepared stale;  // It is freed after the lock, and before new levels take as much again.
       const std::lock_guard lock(Node::mutex);
       if (slot.is_usable()) return slot;
+      std::swap(slot, stale);
     }
     Prepared made = make();
     const std::lock_guard lock(Node::mutex);
-    if (!slot.is_usable()) std::swap(slot, made);  // The old levels are freed after the lock.
+    if (!slot.is_usable()) std::swap(slot, made);  // Another thread may have been first.
     return slot;
   }
 
