@@ -178,8 +178,8 @@ int64_t checked_offset_groups(const Tensor& input, const Tensor& offset, const S
       offset.shape() != Shape{batch, groups * per_group} + out_size) {
     throw ValueError("offset must be [N, 2 * G * kh * kw, H', W'] = [", batch, ", ", per_group,
                      " * G, ", out_size[0], ", ", out_size[1],
-                     "], with (dy, dx) for each tap of G ", "groups that divide the ",
-                     input.shape()[1], " channels of input, but is ", offset, ".");
+                     "], with (dy, dx) for each tap of G groups that divide the ", input.shape()[1],
+                     " channels of input, but is ", offset, ".");
   }
   return groups;
 }
