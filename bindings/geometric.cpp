@@ -65,18 +65,19 @@ void add_correlation(py::module_& m) {
       });
   def(m,
       "spatial_correlation_sample(input1, input2, kernel_size=1, patch_size=1, stride=1, "
-      "padding=0, dilation=1, dilation_patch=1, offset=0)",
+      "padding=0, dilation=1, dilation_patch=1, offset=0, data_format='channels_first')",
       "The cost volume `[N, Ph, Pw, H', W']` of two images `[N, C, H, W]`: for each shift and\n"
       "each window, the sum over the window and the channels of `input1` times the shifted\n"
       "`input2`.\n\n"
       "`kernel_size`, `stride`, `padding` and `dilation` place the windows as in `conv2d`.\n"
       "`patch_size` is `(Ph, Pw)`, the number of shifts along each axis. Shift q is by\n"
       "`(q - (patch_size - 1) // 2) * dilation_patch + offset` pixels. Each option is an\n"
-      "integer or an `(h, w)` pair.",
+      "integer or an `(h, w)` pair. With 'channels_last', the images are `[N, H, W, C]` and the\n"
+      "result is `[N, H', W', Ph, Pw]`.",
       [](const Tensor& a, const Tensor& b, Pair size, Pair patch, Pair stride, Pair padding,
-         Pair dilation, Pair dilation_patch, Pair offset) {
+         Pair dilation, Pair dilation_patch, Pair offset, DataFormat format) {
         return spatial_correlation_sample(
-            a, b, {size, patch, stride, padding, dilation, dilation_patch, offset});
+            a, b, {size, patch, stride, padding, dilation, dilation_patch, offset, format});
       });
 }
 
@@ -114,16 +115,19 @@ void add_sampling(py::module_& m) {
       [](const Shape& size, std::optional<DType> dtype, Device device) {
         return pixel_grid(size, dtype.value_or(DType::float32), device);
       });
-  def(m, "grid_sample(input, grid, mode='bilinear', padding_mode='zeros', align_corners=False)",
+  def(m,
+      "grid_sample(input, grid, mode='bilinear', padding_mode='zeros', align_corners=False, "
+      "data_format='channels_first')",
       "PyTorch's sampler: reads `input` `[N, C, H, W]` at the points `grid` `[N, H', W', 2]`,\n"
       "giving `[N, C, H', W']`. Volumes `[N, C, D, H, W]` take a grid `[N, D', H', W', 3]`.\n\n"
       "A point is `(x, y)` or `(x, y, z)`, scaled so that -1 and 1 are the outer edges of the\n"
       "image or, with `align_corners`, the centres of its outermost pixels. `mode` is\n"
       "'bilinear', 'nearest' or 'bicubic'. `padding_mode` says what lies outside: 'zeros',\n"
-      "'border' or 'reflection'.",
+      "'border' or 'reflection'. With 'channels_last', C is the last axis of `input` and of the\n"
+      "result.",
       [](const Tensor& input, const Tensor& grid, Mode mode, Padding padding,
-         std::optional<bool> align_corners) {
-        return grid_sample(input, grid, {mode, padding, align_corners.value_or(false)});
+         std::optional<bool> align_corners, DataFormat format) {
+        return grid_sample(input, grid, {mode, padding, align_corners.value_or(false), format});
       });
   def(m, "affine_grid(theta, size, align_corners=False)",
       "The grid with which `grid_sample` applies an affine map: `theta @ (x, y, 1)` at each\n"
@@ -209,13 +213,17 @@ void add_normalisation(py::module_& m) {
          double bias, double alpha, double beta) {
         return lrn_grad(grads, input, output, {radius, bias, alpha, beta});
       });
-  def(m, "local_response_norm(input, size, alpha=0.0001, beta=0.75, k=1.0)",
-      "PyTorch's local response normalisation, along axis 1 of `input` `[N, C, ...]`:\n\n"
+  def(m,
+      "local_response_norm(input, size, alpha=0.0001, beta=0.75, k=1.0, "
+      "data_format='channels_first')",
+      "PyTorch's local response normalisation, along axis 1 of `input` `[N, C, ...]`, or with\n"
+      "'channels_last' along its last axis:\n\n"
       "    S[j] = k + alpha / size * sum of input[i] ** 2\n"
       "           over j - size // 2 <= i <= j + (size - 1) // 2\n"
       "    out[j] = input[j] * S[j] ** -beta",
-      [](const Tensor& input, int64_t size, double alpha, double beta, double k) {
-        return local_response_norm(input, size, {alpha, beta, k});
+      [](const Tensor& input, int64_t size, double alpha, double beta, double k,
+         DataFormat format) {
+        return local_response_norm(input, size, {alpha, beta, k, format});
       });
 }
 

@@ -1,7 +1,6 @@
 // Binds the lookups. pullback/_pyramid.py wraps the class.
-#include "pullback/lookup.h"
-
 #include "bindings/define.h"
+#include "ops/correlation_pyramid.h"
 
 namespace pullback::python {
 
@@ -23,6 +22,11 @@ const Bindings bindings([](py::module_& m) {
       });
   def(type, "_CorrelationPyramid(self, coords)", "",
       [](const CorrelationPyramid* self, const Tensor& coords) { return (*self)(coords); });
+  def(m, "_lookup_in_levels(fmap1, levels, coords, num_levels, radius)", "",
+      [](const Tensor& fmap1, const Tensor& levels, const Tensor& coords, int64_t num_levels,
+         int64_t radius) {
+        return lookup_in_levels(fmap1, levels, coords, {num_levels, radius});
+      });
   def(m, "correlation_lookup(fmap1, fmap2, coords, num_levels=4, radius=4)",
       "One lookup in a `CorrelationPyramid` of its own, which has the formula. For several\n"
       "lookups in the same maps, make the pyramid once.",

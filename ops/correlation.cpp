@@ -114,21 +114,25 @@ Tensor spatial_correlation_sample(const Tensor& input1, const Tensor& input2,
                                   const SpatialCorrelationOptions& options) {
   const Call call("spatial_correlation_sample");
   const Shape& in = input1.shape();
-  check_shape("input1", input1, {any_length, any_length, any_length, any_length}, "[N, C, H, W]");
+  const bool channels_last = options.data_format == DataFormat::channels_last;
+  check_shape("input1", input1, {any_length, any_length, any_length, any_length},
+              channels_last ? "[N, H, W, C]" : "[N, C, H, W]");
   check_shape("input2", input2, in, "the shape of input1");
   check_sizes("patch_size", options.patch_size, 1);
   check_sizes("dilation_patch", options.dilation_patch, 1);
   check_sizes("offset", options.offset, -largest_option);
-  const Windows windows(Pair(in[2], in[3]), options.kernel_size, options.stride, options.padding,
+  const Pair size = channels_last ? Pair(in[1], in[2]) : Pair(in[2], in[3]);
+  const Windows windows(size, options.kernel_size, options.stride, options.padding,
                         options.dilation);
 
   const auto along = [&](const kernel::Window& window, int64_t Pair::*axis) {
     const int64_t count = options.patch_size.*axis, step = options.dilation_patch.*axis;
     return CorrelationAxis(window, count, options.offset.*axis - (count - 1) / 2 * step, step);
   };
-  const Shape out_shape{in[0], options.patch_size.h, options.patch_size.w, windows.y.out,
-                        windows.x.out};
-  return correlate("spatial_correlation_sample", input1, input2, DataFormat::channels_first,
+  const Shape patch{options.patch_size.h, options.patch_size.w};
+  const Shape out_shape =
+      Shape{in[0]} + (channels_last ? windows.out_size + patch : patch + windows.out_size);
+  return correlate("spatial_correlation_sample", input1, input2, options.data_format,
                    along(windows.y, &Pair::h), along(windows.x, &Pair::w), /*scale=*/1, out_shape);
 }
 

@@ -94,13 +94,17 @@ Tensor lrn_grad(const Tensor& grads, const Tensor& input, const Tensor& output,
 Tensor local_response_norm(const Tensor& input, int64_t size,
                            const LocalResponseNormOptions& options) {
   const Call call("local_response_norm");
-  if (input.rank() < 2) throw ValueError("input must be [N, C, ...], but is ", input, ".");
+  const bool channels_last = options.data_format == DataFormat::channels_last;
+  if (input.rank() < 2) {
+    throw ValueError("input must be ", channels_last ? "[N, ..., C]" : "[N, C, ...]", ", but is ",
+                     input, ".");
+  }
   check_option("size", size, 1, INT64_MAX);
   check_finite("k", options.k);
   const int64_t below = size / 2, above = (size - 1) / 2;
   const double alpha = options.alpha / static_cast<double>(size);
-  const LrnWindow window =
-      checked_window(input, /*axis=*/1, below, above, options.k, alpha, options.beta);
+  const LrnWindow window = checked_window(input, channels_last ? input.rank() - 1 : 1, below, above,
+                                          options.k, alpha, options.beta);
   return fused_lrn("local_response_norm", input, window);
 }
 

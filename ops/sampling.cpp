@@ -212,7 +212,7 @@ Tensor splat(const Tensor& values, const Tensor& warp, const Shape& size, DataFo
 
 Tensor grid_sample(const Tensor& input, const Tensor& grid, const GridSampleOptions& options) {
   const Call call("grid_sample");
-  check_image("input", input, DataFormat::channels_first);
+  check_image("input", input, options.data_format);
   const int rank = input.rank() - 2;
   if (grid.rank() != input.rank() || grid.shape()[-1] != rank) {
     const bool on_axis_1 = grid.rank() == input.rank() && grid.shape()[1] == rank;
@@ -229,8 +229,8 @@ Tensor grid_sample(const Tensor& input, const Tensor& grid, const GridSampleOpti
 
   const CoordinateSystem coordinates =
       options.align_corners ? CoordinateSystem::centres : CoordinateSystem::edges;
-  const Sampler sampler(input.shape(), grid.shape(), DataFormat::channels_first,
-                        to_kernel(options.mode), to_kernel(options.padding_mode), coordinates);
+  const Sampler sampler(input.shape(), grid.shape(), options.data_format, to_kernel(options.mode),
+                        to_kernel(options.padding_mode), coordinates);
   return sample_op("grid_sample", sampler, input, grid);
 }
 

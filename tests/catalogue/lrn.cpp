@@ -59,12 +59,15 @@ Sample lrn_grad_sample(Draw& d) {
 Sample local_response_norm_sample(Draw& d) {
   const Shape shape = d.shape(Shape{2, 70, 20, 70}.part(0, d.every({2, 3, 4})), 60);
   const int64_t size = d.option("size", d.integer(1, 9));
+  const bool last = d.every({false, true});
   const LocalResponseNormOptions o{d.option("alpha", d.number(0, 2)), any_beta(d),
-                                   d.option("k", d.number(1, 2))};
-  return {{d.values(shape)},
+                                   d.option("k", d.number(1, 2)),
+                                   last ? DataFormat::channels_last : DataFormat::channels_first};
+  const int axis = last ? shape.rank() - 1 : 1;
+  return {{last ? channels_last(d.values(shape)) : d.values(shape)},
           [=](Tensors x) { return local_response_norm(x[0], size, o); },
           [=](Tables x) {
-            const Table s = scales(x[0], 1, size / 2, (size - 1) / 2, o.k, o.alpha / size);
+            const Table s = scales(x[0], axis, size / 2, (size - 1) / 2, o.k, o.alpha / size);
             return normalised(x[0], s, o.beta);
           }};
 }

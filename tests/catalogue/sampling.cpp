@@ -215,19 +215,19 @@ Sample splat_sample(Draw& d) {
 Sample grid_sample_sample(Draw& d) {
   const GridSampleOptions o{d.every({Mode::bilinear, Mode::nearest, Mode::bicubic}),
                             d.every({Padding::zeros, Padding::border, Padding::reflection}),
-                            d.every({false, true})};
+                            d.every({false, true}), any_format(d)};
   const Scene scene(d, true, o.mode == Mode::bicubic ? 4 : 2);
   const Table grid = tabulate(scene.warp.shape, real, [&](const Index& i) {
     const double n = std::max<int64_t>(scene.size[-1 - i[-1]], 1), x = scene.warp[i];
     return o.align_corners && n > 1 ? 2 * x / (n - 1) - 1 : (2 * x + 1) / n - 1;
   });
-  return {{channels_first(d.values(scene.image)), grid},
+  const auto taps = [=](double u, int64_t n) {
+    return grid_taps(o.align_corners ? (u + 1) / 2 * (n - 1) : ((u + 1) * n - 1) / 2, n, o);
+  };
+  return {{to_format(d.values(scene.image), o.data_format), grid},
           [=](Tensors x) { return grid_sample(x[0], x[1], o); },
           [=](Tables x) {
-            return channels_first(sampled(channels_last(x[0]), x[1], [&](double u, int64_t n) {
-              return grid_taps(o.align_corners ? (u + 1) / 2 * (n - 1) : ((u + 1) * n - 1) / 2, n,
-                               o);
-            }));
+            return to_format(sampled(from_format(x[0], o.data_format), x[1], taps), o.data_format);
           }};
 }
 

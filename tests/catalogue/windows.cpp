@@ -144,24 +144,31 @@ Sample spatial_correlation_sample_sample(Draw& d) {
       d.every<Pair>({d.pair(1, d.by_size(2, 9)), {1, d.integer(2, d.by_size(3, 40))}});
   const Pair step = d.every<Pair>({1, d.pair(1, d.any({3, 3, 20}))}),
              offset = d.coin() ? d.pair(-2, 2) : 0;
-  const SpatialCorrelationOptions options{o.kernel,
-                                          d.option("patch_size", patch),
-                                          o.stride,
-                                          o.padding,
-                                          o.dilation,
-                                          d.option("dilation_patch", step),
-                                          d.option("offset", offset)};
+  const bool last = d.every({false, true});
+  const SpatialCorrelationOptions options{
+      o.kernel,
+      d.option("patch_size", patch),
+      o.stride,
+      o.padding,
+      o.dilation,
+      d.option("dilation_patch", step),
+      d.option("offset", offset),
+      last ? DataFormat::channels_last : DataFormat::channels_first};
   const Shape in =
       w.around(d.shape({2, 70, 20, 90}, patch.h * patch.w * w.kernel.h * w.kernel.w * 3));
-  return {{d.values(in), d.values(in)},
+  const Shape given = last ? Shape{in[0], in[2], in[3], in[1]} : in;
+  return {{d.values(given), d.values(given)},
           [=](Tensors x) { return spatial_correlation_sample(x[0], x[1], options); },
           [=](Tables x) {
-            return tabulate(Shape{in[0], patch.h, patch.w} + w.places(in), real,
-                            [&](const Index& i) {
-                              const Pair shift((i[1] - (patch.h - 1) / 2) * step.h + offset.h,
-                                               (i[2] - (patch.w - 1) / 2) * step.w + offset.w);
-                              return patch_product(x[0], x[1], w, i[0], i[3], i[4], shift);
-                            });
+            const Table a = last ? channels_first(x[0]) : x[0];
+            const Table b = last ? channels_first(x[1]) : x[1];
+            const Table out =
+                tabulate(Shape{in[0], patch.h, patch.w} + w.places(in), real, [&](const Index& i) {
+                  const Pair shift((i[1] - (patch.h - 1) / 2) * step.h + offset.h,
+                                   (i[2] - (patch.w - 1) / 2) * step.w + offset.w);
+                  return patch_product(a, b, w, i[0], i[3], i[4], shift);
+                });
+            return last ? permuted(out, {0, 3, 4, 1, 2}) : out;
           }};
 }
 

@@ -32,10 +32,12 @@ Shape correlation_cost_shape(const Shape& input, const CorrelationOptions& optio
 struct SpatialCorrelationOptions {
   Pair kernel_size = 1, patch_size = 1, stride = 1, padding = 0, dilation = 1, dilation_patch = 1;
   Pair offset = 0;
+  DataFormat data_format = DataFormat::channels_first;
 };
 
 /// From two [N, C, H, W] to [N, Ph, Pw, H', W']: the sum, not the mean, over channels and a
 /// convolution's window. Patch position q shifts input2 by (q - (P-1) / 2) dilation_patch + offset.
+/// With `channels_last`, it is from two [N, H, W, C] to [N, H', W', Ph, Pw].
 Tensor spatial_correlation_sample(const Tensor& input1, const Tensor& input2,
                                   const SpatialCorrelationOptions& options = {});
 

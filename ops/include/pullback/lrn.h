@@ -1,6 +1,7 @@
 // Local response normalisation.
 #pragma once
 
+#include "pullback/layout.h"
 #include "pullback/tape.h"
 
 namespace pullback {
@@ -22,6 +23,7 @@ Tensor lrn_grad(const Tensor& grads, const Tensor& input, const Tensor& output,
 
 struct LocalResponseNormOptions {
   double alpha = 1e-4, beta = 0.75, k = 1;
+  DataFormat data_format = DataFormat::channels_first;  // `channels_last` takes the last axis
 };
 /// PyTorch's op, along axis 1: y = x S^-beta, where S[j] is k + alpha / size times the sum of
 /// x[i]^2 for i from j - size / 2 to j + (size - 1) / 2.

@@ -42,6 +42,7 @@ struct GridSampleOptions {
   Mode mode = Mode::bilinear;
   Padding padding_mode = Padding::zeros;
   bool align_corners = false;
+  DataFormat data_format = DataFormat::channels_first;  // of the input and the result
 };
 
 /// PyTorch's op: input [N, C, H, W] at grid [N, H', W', 2], or [N, C, D, H, W] at
