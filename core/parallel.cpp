@@ -1,6 +1,7 @@
 // The thread pool behind `parallel_for`.
 #include "core/parallel.h"
 
+#include <dlfcn.h>
 #include <pthread.h>
 
 #include <atomic>
@@ -12,6 +13,7 @@
 #include <mutex>
 #include <thread>
 #include <unsupported/Eigen/CXX11/ThreadPool>
+#include <utility>
 #include <vector>
 
 #include "core/cores.h"
@@ -24,6 +26,7 @@ namespace {
 constexpr int max_threads = 1024;  // more is surely a mistake
 
 thread_local bool inside_task = false;
+thread_local int followed_count = 0;  // see GuestOfThreads
 
 /// One call's tasks, in one run of neighbours per thread. So a thread streams through its own part
 /// of an array, which is often the part that it wrote in the kernel before, and then helps the
@@ -112,15 +115,19 @@ struct AllOrNoThreads : Eigen::StlThreadEnvironment {
 };
 using Pool = Eigen::ThreadPoolTempl<AllOrNoThreads>;
 
-std::mutex mutex;      // guards the next two
+std::mutex mutex;      // guards the next three
 int thread_count = 0;  // 0 until it is first needed
+// Whether the user or the system has fixed the count, so that no other library's is followed.
+bool is_fixed = false;
 // On the heap and never destroyed: a forked child has none of the pool's threads to join.
 auto* pool = new std::shared_ptr<Pool>;
+bool is_forked = false;  // OpenMP in a forked child would wait for its parent's threads
 
 [[maybe_unused]] const int fork_handlers =
     pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); },
                    [] {
                      new (pool) std::shared_ptr<Pool>;
+                     is_forked = true;
                      mutex.unlock();
                    });
 
@@ -129,27 +136,69 @@ int locked_thread_count() {
   if (thread_count == 0) {
     const std::optional<int> chosen = environment_number("PULLBACK_NUM_THREADS", 1, max_threads);
     thread_count = chosen ? *chosen : std::min(usable_cores(), max_threads);
+    is_fixed = chosen.has_value();
   }
-  return thread_count;
+  return is_fixed || followed_count == 0 ? thread_count : followed_count;
 }
 
-/// The threads besides the caller's, or null if there are none. Where the system refuses some, the
-/// count drops to half of those that it allowed, which leaves the program room for its own.
+/// The threads besides the caller's, or null if it works alone. There may be more than it asks for.
+/// Where the system refuses some, the count drops to half of those that it allowed, which leaves
+/// the program room for its own.
 std::shared_ptr<Pool> workers() {
   const std::lock_guard lock(mutex);
-  while (!*pool && locked_thread_count() > 1) {
+  for (int wanted = locked_thread_count() - 1; wanted > 0; wanted = thread_count - 1) {
+    if (*pool && (*pool)->NumThreads() >= wanted) return *pool;
     std::promise<bool> all_started;
     int started = 0;
-    auto made = std::make_shared<Pool>(thread_count - 1,
-                                       AllOrNoThreads{{}, all_started.get_future(), &started});
-    all_started.set_value(started == thread_count - 1);
-    if (started == thread_count - 1) {
-      *pool = std::move(made);
-    } else {
-      thread_count = 1 + started / 2;
-    }
+    auto made =
+        std::make_shared<Pool>(wanted, AllOrNoThreads{{}, all_started.get_future(), &started});
+    all_started.set_value(started == wanted);
+    if (started == wanted) return *pool = std::move(made);
+    thread_count = 1 + started / 2;
+    is_fixed = true;
   }
-  return *pool;
+  return nullptr;
+}
+
+void run_with_pool(const std::shared_ptr<Job>& job, std::int64_t count) {
+  const std::shared_ptr<Pool> threads = workers();
+  const std::size_t helpers =
+      threads ? std::min<std::size_t>(job->shares.size() - 1, threads->NumThreads()) : 0;
+  try {
+    for (std::size_t i = 0; i < helpers; ++i) {
+      // A pool outlives its workers, so they need not own it.
+      threads->Schedule([job, own_pool = threads.get(), number = jobs_posted + 1] {
+        std::fesetenv(&job->float_mode);
+        job->work(own_pool->CurrentThreadId() + 1);
+        linger(number);
+      });
+    }
+  } catch (const std::bad_alloc&) {
+    // Some workers may be at work already, and this thread does whatever they leave.
+  }
+  ++jobs_posted;
+  job->work(0);
+  while (job->finished < count) std::this_thread::yield();
+}
+
+/// Runs the job as `#pragma omp parallel` would, if the process has loaded OpenMP. This library is
+/// not linked with it, because a second copy beside PyTorch's would bring threads of its own.
+bool run_with_openmp(Job& job) {
+  using Parallel = void (*)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
+  static const auto parallel = reinterpret_cast<Parallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
+  static const auto number = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "omp_get_thread_num"));
+  if (parallel == nullptr || is_forked) return false;
+  const auto body = [](void* data) {
+    Job& shared = *static_cast<Job*>(data);
+    std::fenv_t own_mode;
+    std::fegetenv(&own_mode);
+    std::fesetenv(&shared.float_mode);
+    Call::prepare_thread();
+    shared.work(number());
+    std::fesetenv(&own_mode);
+  };
+  parallel(body, &job, followed_count, 0);
+  return true;
 }
 
 }  // namespace
@@ -167,33 +216,24 @@ void set_num_threads(int count) {
   const std::lock_guard lock(mutex);
   if (count != thread_count) pool->reset();
   thread_count = count;
+  is_fixed = true;
 }
 
+GuestOfThreads::GuestOfThreads(int count)
+    : outer_count_(std::exchange(followed_count, std::min(count, max_threads))) {}
+GuestOfThreads::~GuestOfThreads() { followed_count = outer_count_; }
+
 void run_tasks(std::int64_t count, void (*task)(const void*, std::int64_t), const void* context) {
-  const std::shared_ptr<Pool> threads = inside_task ? nullptr : workers();
-  if (!threads) {
+  const int threads = inside_task ? 1 : get_num_threads();
+  if (threads == 1) {
     for (std::int64_t i = 0; i < count; ++i) task(context, i);
     return;
   }
-  const auto job = std::make_shared<Job>(count, threads->NumThreads() + 1);
+  const auto job = std::make_shared<Job>(count, threads);
   job->task = task;
   job->context = context;
   std::fegetenv(&job->float_mode);
-  try {
-    for (std::size_t i = 1; i < job->shares.size(); ++i) {
-      // A pool outlives its workers, so they need not own it.
-      threads->Schedule([job, own_pool = threads.get(), number = jobs_posted + 1] {
-        std::fesetenv(&job->float_mode);
-        job->work(own_pool->CurrentThreadId() + 1);
-        linger(number);
-      });
-    }
-  } catch (const std::bad_alloc&) {
-    // Some workers may be at work already, and this thread does whatever they leave.
-  }
-  ++jobs_posted;
-  job->work(0);
-  while (job->finished < count) std::this_thread::yield();
+  if (threads != followed_count || !run_with_openmp(*job)) run_with_pool(job, count);
   if (job->error) std::rethrow_exception(job->error);
 }
 

@@ -11,6 +11,20 @@ namespace pullback {
 void run_tasks(std::int64_t count, void (*task)(const void* context, std::int64_t i),
                const void* context);
 
+/// While it exists, the kernels that this thread launches run inside a library that has `count`
+/// threads, and they use as many, unless the user has chosen a number. If that library has loaded
+/// OpenMP, they use its very threads, which spin for a while after its ops and would slow ours.
+class GuestOfThreads {
+ public:
+  explicit GuestOfThreads(int count);
+  ~GuestOfThreads();
+  GuestOfThreads(const GuestOfThreads&) = delete;
+  GuestOfThreads& operator=(const GuestOfThreads&) = delete;
+
+ private:
+  int outer_count_;
+};
+
 /// Below this many nanoseconds of work, waking a thread costs more than it saves.
 inline constexpr double serial_nanoseconds = 40'000;
 
