@@ -216,6 +216,14 @@ class InterruptCheck : public Observer {
   int64_t last_check_ms_;
 };
 
+/// Runs `body` without the GIL, and lets Ctrl-C interrupt it.
+template <class Body>
+auto run_backward_pass(const Body& body) {
+  const GilRelease no_gil;
+  const InterruptCheck interrupt_check;
+  return body();
+}
+
 }  // namespace pullback::python
 
 namespace pybind11::detail {

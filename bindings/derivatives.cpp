@@ -10,14 +10,6 @@ namespace {
 /// One for each `with` block, such as no_grad, that this thread is inside.
 thread_local std::vector<std::unique_ptr<Recording>> recording_stack;
 
-/// Runs `body` without the GIL, and lets Ctrl-C interrupt it.
-template <class Body>
-auto run_backward_pass(const Body& body) {
-  const GilRelease no_gil;
-  const InterruptCheck interrupt_check;
-  return body();
-}
-
 /// Reads the arguments to differentiate with respect to. A Python integer counts as a float, as in
 /// `grad(f)(1)`.
 std::vector<Tensor> read_variables(const char* name, py::handle given) {

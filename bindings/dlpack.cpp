@@ -202,6 +202,10 @@ const Bindings bindings([](py::module_&) {
 
 }  // namespace
 
+py::object export_dlpack(const Array& array) {
+  return export_as<DLManagedTensor>(array, /*copied=*/false);
+}
+
 ForeignArray import_dlpack(py::handle source, const char* name) {
   const py::object capsule = PyCapsule_CheckExact(source.ptr())
                                  ? py::reinterpret_borrow<py::object>(source)

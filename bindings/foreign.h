@@ -16,5 +16,7 @@ struct ForeignArray {
 std::optional<ForeignArray> describe_numpy_array(py::handle object);
 /// Takes a DLPack capsule, which it consumes, or an object that exports one. `name` is for errors.
 ForeignArray import_dlpack(py::handle source, const char* name);
+/// A capsule that shares the array's memory, in the unversioned form that every consumer reads.
+py::object export_dlpack(const Array& array);
 
 }  // namespace pullback::python

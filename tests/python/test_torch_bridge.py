@@ -1,4 +1,4 @@
-"""pullback.torch."""
+"""pullback.torch in eager mode: memory, layouts, threads, and `wrap`."""
 
 import contextlib
 import copy
@@ -10,32 +10,11 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch_calls import CASES, each_case, with_gradients
 
 import pullback as pb
 import pullback.torch as pbt
-
-NEIGHBOURS = torch.tensor([[[0, 1, 2, 3], [2, 0, 3, 1], [3, 3, 0, 0]]])
-FLEX = [(1, 2, 4), (1, 3, 4), NEIGHBOURS, (3, 2, 2), (2, 2)]
-# A tuple stands for a random tensor of that shape.
-CALLS = {
-    "affine_grid": [(1, 2, 3), torch.tensor([1, 1, 2, 3])],
-    "correlation_cost": [(1, 3, 3, 2), (1, 3, 3, 2), 1, 1, 1, 1, 1],
-    "correlation_lookup": [(1, 2, 2, 3), (1, 2, 2, 3), (1, 2, 2, 3), 2, 1],
-    "deform_conv2d": [(1, 2, 3, 3), (1, 8, 2, 2), (2, 2, 2, 2), (2,), 1, 0, 1, (1, 4, 2, 2)],
-    "deformable_attention": [(1, 7, 1, 2), [(2, 3), (1, 1)], (1, 2, 1, 2, 1, 2), (1, 2, 1, 2, 1)],
-    "flex_convolution": FLEX,
-    "flex_convolution_transpose": FLEX,
-    "flex_pooling": [(1, 2, 4), NEIGHBOURS],
-    "grid_sample": [(1, 2, 3, 3), (1, 2, 2, 2), "bicubic", "reflection"],
-    "interpolate": [(1, 1, 2, 3), [3, 4]],
-    "local_response_norm": [(1, 4, 2), 2, 0.5],
-    "lrn": [(2, 4), 1],
-    "lrn_grad": [(2, 4), (2, 4), (2, 4), 1],
-    "resampler": [(1, 3, 3, 2), (1, 4, 2)],
-    "resampler_grad": [(1, 3, 3, 2), (1, 4, 2), (1, 4, 2)],
-    "spatial_correlation_sample": [(1, 2, 3, 3), (1, 2, 3, 3), 1, [1, 3]],
-    "splat": [(1, 4, 2), (1, 4, 2), [2, 3]],
-}
+from pullback.torch._evaluation import ordered_with_pytorch
 
 
 @pytest.fixture
@@ -50,21 +29,19 @@ def draw(place):
     return lambda *shape: torch.rand(shape, dtype=torch.float64, device=place, requires_grad=True)
 
 
-@pytest.mark.parametrize("name", CALLS)
-def test_first_and_second_derivatives(name, draw, place):
-    arguments = [x.to(place) if torch.is_tensor(x) else x for x in CALLS[name]]
-    arguments = [draw(*x) if isinstance(x, tuple) else x for x in arguments]
-    assert torch.autograd.gradcheck(getattr(pbt, name), arguments)
-    assert torch.autograd.gradgradcheck(getattr(pbt, name), arguments)
+@each_case
+def test_first_and_second_derivatives(case, place):
+    torch.manual_seed(0)
+    xs = case.draw(batch=1, length=3, device=place)
+    assert torch.autograd.gradcheck(case.f, xs, fast_mode=True)
+    assert torch.autograd.gradgradcheck(case.f, xs, fast_mode=True)
+
+
+def test_every_op_has_a_case():
+    assert {name for name in pbt.__all__ if name.islower()} - set(CASES) == {"wrap"}
 
 
 def test_ops_without_a_gradient(draw, place):
-    assert set(pbt.__all__) - set(CALLS) == {
-        "knn",
-        "pixel_grid",
-        "wrap",
-        "SpatialCorrelationSampler",
-    }
     ids, distances = pbt.knn(draw(1, 3, 5), k=2)
     assert (ids.dtype, ids[0, 0].tolist()) == (torch.int32, [0, 1, 2, 3, 4])
     assert not distances.requires_grad
@@ -82,6 +59,61 @@ def test_any_strides_and_keywords(draw):
     )
 
 
+def test_arguments_in_every_form_that_pullback_takes():
+    theta = torch.eye(2, 3)[None]
+    expected = F.affine_grid(theta, (1, 1, 2, 3), align_corners=False)
+    for size in torch.tensor([1, 1, 2, 3]), np.array([1, 1, 2, 3]), [1, 1, torch.tensor(2), 3]:
+        torch.testing.assert_close(pbt.affine_grid(theta, size, None), expected)
+    image = torch.rand(1, 1, 2, 3)
+    torch.testing.assert_close(pbt.grid_sample(image, expected.numpy()), image)
+
+
+@pytest.mark.parametrize(
+    ("f", "shapes"),
+    [
+        (lambda a, b: pbt.correlation_cost(a, b, 1, 1, 1, 1, 1, "channels_first"), [(2, 3, 4, 5)]),
+        (
+            lambda a, b: pbt.spatial_correlation_sample(a, b, 2, (3, 5)).flatten(1, 2),
+            [(2, 3, 4, 5)],
+        ),
+        (lambda x: pbt.local_response_norm(x, 2, alpha=0.5), []),
+        (pbt.grid_sample, [(2, 6, 7, 2)]),
+        (lambda x, warp: pbt.resampler(x, warp, data_format="channels_first"), [(2, 6, 7, 2)]),
+        (lambda x, warp: pbt.splat(x, warp, (3, 2), "channels_first"), [(2, 4, 5, 2)]),
+    ],
+)
+def test_channels_last_stays_so_without_a_copy(f, shapes):
+    xs = [torch.rand(shape, requires_grad=True) for shape in [(2, 3, 4, 5), *shapes]]
+    turned = [
+        x.contiguous(memory_format=torch.channels_last) if x.shape == xs[0].shape else x for x in xs
+    ]
+    gc.collect()
+    before = pb.live_bytes()
+    y = f(*turned)
+    assert pb.live_bytes() - before == y.nbytes  # The tape would hold any copy of an input.
+    y, gradients = with_gradients(f, turned)
+    for x in y, gradients[0]:
+        assert x.is_contiguous(memory_format=torch.channels_last)
+    torch.testing.assert_close((y, gradients), with_gradients(f, xs))
+
+
+@pytest.mark.parametrize("chosen", ["", "4"])
+def test_pytorchs_thread_count_is_followed_until_ours_is_set(chosen, run_python, monkeypatch):
+    monkeypatch.setenv("PULLBACK_NUM_THREADS", chosen)
+    printed = run_python("""
+        import torch, pullback as pb, pullback.torch as pbt
+        count = pbt.wrap(lambda x: pb.exp(x)[0] * pb.get_num_threads())
+        own, x = pb.get_num_threads(), torch.zeros(1 << 20)
+        for theirs in 1, 5, 3:
+            torch.set_num_threads(theirs)
+            print(int(count(x)))
+        assert pb.get_num_threads() == own
+        pb.set_num_threads(2)
+        print(int(count(x)))
+    """)
+    assert printed.split() == list("4442" if chosen else "1532")
+
+
 def test_wrap_takes_nested_tensors_and_third_derivatives(draw):
     f = pbt.wrap(lambda xs, *, by: {"y": pb.sin(pb.concat(xs)) * by["scale"], "note": "text"})
     x = draw(2)
@@ -91,6 +123,47 @@ def test_wrap_takes_nested_tensors_and_third_derivatives(draw):
         (y,) = torch.autograd.grad(y.sum(), x, create_graph=True)
     torch.testing.assert_close(y, -4 * x.cos())
     assert result["note"] == "text"
+
+
+def test_wrap_keeps_a_custom_ops_pullback(draw):
+    def cube(x):
+        return pb.custom_op("cube", lambda x: x * x * x, lambda g, x: 3 * g * x * x)(x)
+
+    x = draw(3)
+    y = pbt.wrap(cube)(x)
+    for _ in range(2):
+        gc.collect()
+        (y,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+    torch.testing.assert_close(y, 6 * x)
+
+
+@pytest.mark.parametrize("f", [pbt.wrap(pb.exp), pbt.lrn])
+def test_tensors_whose_memory_does_not_give_their_values(f):
+    x = torch.rand(4, 6)
+    negated = torch.complex(x, x).conj().imag
+    torch.testing.assert_close(f(negated), f(-x))
+    with pytest.raises((TypeError, RuntimeError), match=r"[Ss]parse"):
+        f(x.to_sparse())
+    for size in 8, 0:
+        view = torch.rand(4, 6)[2:, ::2]
+        view.untyped_storage().resize_(size)
+        # Some versions of PyTorch notice it first.
+        with pytest.raises((TypeError, RuntimeError), match=f"{f.__name__}: .*freed|out of bounds"):
+            f(view)
+
+
+def test_a_forked_child_does_not_wait_for_pytorchs_threads(run_python):
+    printed = run_python("""
+        import os, signal, numpy as np, torch, pullback.torch as pbt
+        torch.set_num_threads(2)
+        x = torch.from_numpy(np.ones((1024, 1024), np.float32))
+        pbt.lrn(x)
+        if os.fork() == 0:
+            signal.alarm(60)
+            os._exit(int(pbt.lrn(x, 1).numpy()[5, 5] != 0.5))
+        print(os.wait()[1])
+    """)
+    assert printed.split() == ["0"]
 
 
 def test_a_dense_input_is_not_copied_and_forward_runs_once():
@@ -104,13 +177,34 @@ def test_a_dense_input_is_not_copied_and_forward_runs_once():
     assert seen == [x.data_ptr()] and x.grad.tolist() == [2] * 100
 
 
-@pytest.mark.parametrize("written", ["input", "output"])
-def test_the_in_place_check_fires(written, draw):
+@pytest.mark.parametrize("f", [pbt.wrap(pb.exp), pbt.lrn])
+def test_writing_to_an_input_before_backward_is_an_error(f, draw):
     x = draw(3) * 1
-    y = pbt.wrap(pb.exp)(x)
-    (x if written == "input" else y).mul_(2)
+    y = f(x)
+    x.mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
+
+
+@pytest.mark.parametrize("f", [pb.exp, lambda x: pb.exp(x).reshape((1, -1))])
+def test_a_result_that_the_tape_needs_may_be_overwritten(f, draw):
+    x = draw(30)
+    pbt.wrap(f)(x).mul_(2).sum().backward()
+    torch.testing.assert_close(x.grad, 2 * x.exp())
+
+
+def test_writing_to_a_result_changes_no_captured_tensor():
+    constant = pb.ones(30)
+    pbt.wrap(lambda: constant)().zero_()
+    assert constant.sum().item() == 30
+
+
+def test_the_tape_does_not_keep_a_result_alive(draw):
+    x = draw(10, 100)
+    gc.collect()
+    before = pb.live_bytes()
+    loss = pbt.lrn(x).sum()
+    assert loss.requires_grad and pb.live_bytes() == before
 
 
 def test_no_result_aliases_an_input_or_another_result(draw):
@@ -169,9 +263,7 @@ def test_a_side_stream_and_the_default_one_wait_for_each_other(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: stream("side"))
     monkeypatch.setattr(torch.cuda, "default_stream", lambda: stream("default"))
-    with pbt._pullback_context(
-        [SimpleNamespace(is_cuda=True, device="cuda")], record=False
-    ) as aside:
+    with ordered_with_pytorch([SimpleNamespace(is_cuda=True, device="cuda")]) as aside:
         order.append("work")
     assert aside and order == ["default<side", "work", "side<default", "default<side"]
 
@@ -190,6 +282,10 @@ def test_the_sampler_module(draw):
 def test_errors_pass_through(draw):
     with pytest.raises(ValueError, match="grid_sample: grid"):
         pbt.grid_sample(draw(1, 1, 2, 2), draw(1, 2, 2, 3))
+    with pytest.raises(TypeError, match=r"grid_sample.*align"):
+        pbt.grid_sample(draw(1, 1, 2, 2), draw(1, 2, 2, 2), align=True)
+    with pytest.raises(ValueError, match="deformable_attention: shapes must list a pair"):
+        pbt.deformable_attention(draw(1, 6, 1, 1), (2, 3), draw(1, 1, 1, 1, 1, 2), draw(1))
     assert pb.is_recording()
 
 

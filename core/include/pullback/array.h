@@ -44,7 +44,9 @@ class Array {
   /// Whether the memory came from `borrow`, so that its owner could still write to it.
   bool is_borrowed() const { return block().borrowed; }
   /// Whether nobody else can see the elements, so that this handle's holder may write them again.
-  bool is_unshared() const { return block_.use_count() == 1 && !block().owner && !is_borrowed(); }
+  bool is_unshared() const {
+    return block_.use_count() == 1 && block().owner.use_count() <= 1 && !is_borrowed();
+  }
 
   /// The same buffer under a shape of the same size.
   Array reshape(const Shape& shape) const;
@@ -67,9 +69,9 @@ class Array {
     DType dtype;
     Device device;
     void* data = nullptr;
-    bool borrowed = false, is_view = false;   // a view comes from `reshape`
-    std::shared_ptr<const void> owner;        // keeps borrowed or viewed memory alive
-    alignas(8) std::byte inline_storage[16];  // spares a tiny host array its own allocation
+    bool borrowed = false, is_view = false;    // a view comes from `reshape`
+    std::shared_ptr<const void> owner;         // keeps borrowed or viewed memory alive
+    alignas(16) std::byte inline_storage[16];  // spares a tiny host array its own allocation
   };
 
   explicit Array(std::shared_ptr<const Block> block) : block_(std::move(block)) {}
