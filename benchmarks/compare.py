@@ -181,6 +181,9 @@ def main() -> None:
     if arguments.chart:
         headline = {table: tables[table] for table in ("networks", "geometric") if table in tables}
         draw(headline or tables, title, arguments.chart)
+    if arguments.only == [""] and arguments.device == "cpu" and not arguments.sweep:
+        sys.stdout.flush()
+        run_script("drop_in.py", [f"--rounds={arguments.rounds}"], {})
 
 
 if __name__ == "__main__":

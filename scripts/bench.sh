@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Time the workloads beside their peers. Also: bench sweep|memory|raft|profile|scale|cliffs|small|cuda.
+# Time the workloads beside their peers. Also: bench sweep|memory|drop_in|raft|profile|scale|cliffs|small|cuda.
 source "$(dirname "$0")/common.sh"
 
 part=table
@@ -9,19 +9,21 @@ case $part in
   table) command=(compare.py) ;;
   sweep) command=(compare.py --sweep) ;;
   memory) command=(memory.py) ;;
+  drop_in) command=(drop_in.py) ;;
   raft) command=(raft.py) ;;
   profile) command=(by_op.py build-bench/lib) ;;
   scale) command=(scale.py) ;;
   cliffs) command=(cliffs.py) ;;
   small) command=(small.py build-bench/lib) ;;
   cuda) command=(compare.py --device cuda --peers torch) && cuda=ON ;;
-  *) echo "Usage: ./dev bench [sweep|memory|raft|profile WORKLOAD|scale|cliffs|small|cuda] [--help]" >&2 && exit 2 ;;
+  *) echo "Usage: ./dev bench [sweep|memory|drop_in|raft|profile WORKLOAD|scale|cliffs|small|cuda] [--help]" >&2 && exit 2 ;;
 esac
 
 need_apt nlohmann-json3-dev
 packages=(numpy scipy "$PYBIND11")
 [[ $part != cliffs && $part != memory ]] || packages+=(torch)
 [[ $part != raft ]] || packages+=(torchvision matplotlib scikit-image tqdm)
+[[ $part != drop_in && $part != table ]] || packages+=(torchvision transformers)
 if [[ ${command[0]} == compare.py ]]; then
   # The other peers are large, so they come only if they will run.
   peers="${command[*]} $*"
