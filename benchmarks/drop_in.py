@@ -6,6 +6,7 @@ import time
 import timeit
 from collections.abc import Callable
 from functools import partial
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -34,8 +35,13 @@ def pwc_net(changed: bool) -> Model:
                 products = shifted_products(a, F.pad(b, [4] * 4), range(9))
             return F.leaky_relu(products / a.shape[1], 0.1, inplace=True)
 
-    model = UsualPWCNet(pbt.grid_sample if changed else F.grid_sample)
-    return model, partial(model, *torch.rand(2, *PWC_IMAGES))
+    model, frames = UsualPWCNet(), torch.rand(2, *PWC_IMAGES)
+
+    def forward() -> Tensor:
+        with patch.object(F, "grid_sample", pbt.grid_sample if changed else F.grid_sample):
+            return model(*frames)
+
+    return model, forward
 
 
 def raft(changed: bool) -> Model:

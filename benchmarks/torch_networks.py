@@ -1,6 +1,5 @@
 """PWC-Net, ResNet-18 and VoxelMorph in PyTorch, with their activations in place to save memory."""
 
-from collections.abc import Callable
 from itertools import pairwise
 
 import torch
@@ -18,12 +17,12 @@ def banded_products(a: Tensor, b: Tensor, shifts: range) -> Tensor:
     return costs.permute(1, 3, 0, 2)
 
 
-def warp(image: Tensor, flow: Tensor, grid_sample: Callable[..., Tensor] = F.grid_sample) -> Tensor:
+def warp(image: Tensor, flow: Tensor) -> Tensor:
     size = image.shape[2:]
     axes = torch.meshgrid([torch.arange(n, device=flow.device) for n in size], indexing="ij")
     places = torch.stack(axes[::-1], -1) + flow.movedim(1, -1)
     scale = flow.new_tensor([2 / (n - 1) for n in reversed(size)])
-    return grid_sample(image, places * scale - 1, align_corners=True)
+    return F.grid_sample(image, places * scale - 1, align_corners=True)
 
 
 def leaky_convs(*widths: int, stride: int = 1) -> nn.Sequential:
@@ -34,9 +33,8 @@ def leaky_convs(*widths: int, stride: int = 1) -> nn.Sequential:
 
 
 class PWCNet(nn.Module):
-    def __init__(self, grid_sample: Callable[..., Tensor] = F.grid_sample) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.grid_sample = grid_sample
         widths = [3, 16, 32, 64, 96, 128, 196]
         self.pyramid = nn.ModuleList(leaky_convs(a, b, b, b, stride=2) for a, b in pairwise(widths))
         inputs = [81, 213, 181, 149, 117]
@@ -59,7 +57,7 @@ class PWCNet(nn.Module):
         for i, scale in enumerate([0.625, 1.25, 2.5, 5.0]):
             a, b = levels.pop()
             flow, features = self.flow_ups[i](flow), self.feature_ups[i](features)
-            costs = self.costs(a, warp(b, flow * scale, self.grid_sample))
+            costs = self.costs(a, warp(b, flow * scale))
             features = self.decoders[i + 1](torch.cat([costs, a, flow, features], 1))
             flow = self.flows[i + 1](features)
         return flow
