@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import operator
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from torch import Tensor
 # An older `torch.library` cannot register all that an operator needs, so ops only run eagerly.
 HAS_OPERATORS: bool = torch.__version__ >= "2.5"
 HALVES = (torch.float16, torch.bfloat16)
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def _mask(names: str) -> int:
@@ -43,14 +45,27 @@ def is_eager(tensors: Sequence[Tensor]) -> bool:
     return keys | _EAGER_KEYS == _EAGER_KEYS
 
 
+def _run_while_tracing(function: Function) -> Function:
+    """Has Dynamo call a function instead of reading it. This is what
+    `torch.compiler.assume_constant_result` does, without the second that importing Dynamo takes.
+    """
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+@_run_while_tracing
 def _is_called_by_onnx() -> bool:
     """Before PyTorch 2.8, `is_in_onnx_export` does not know of the exporter that uses Dynamo."""
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
     return any(module.startswith("torch.onnx.") for module in modules)
 
 
-# This is `torch.compiler.assume_constant_result`, without the second that importing Dynamo takes.
-vars(_is_called_by_onnx)["_dynamo_marked_constant"] = True
+@_run_while_tracing  # An older Dynamo would drop the message.
+def refuse_onnx(name: str, form: str) -> NoReturn:
+    raise RuntimeError(
+        f"{name}: it cannot be exported to ONNX{form}, because PyTorch has no such op. Compose it "
+        "from PyTorch's ops for the export, or use torch.export."
+    )
 
 
 def is_exporting_onnx() -> bool:

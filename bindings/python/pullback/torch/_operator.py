@@ -19,7 +19,7 @@ from .. import _core
 from . import _batching
 from ._autograd import compute, compute_below_autograd, compute_eagerly
 from ._evaluation import Step, evaluate, made_plain
-from ._modes import HAS_OPERATORS, is_eager, is_exporting_onnx, refuse_tracers, widened
+from ._modes import HAS_OPERATORS, is_eager, is_exporting_onnx, refuse_onnx, refuse_tracers, widened
 from ._schema import KINDS, levels_tensor
 from ._wrap import call_wrapped
 
@@ -144,11 +144,7 @@ class Operator:
 
     def _export(self, arguments: dict[str, Any]) -> Any:
         if self.in_onnx is None or arguments.pop("data_format", None) == "channels_last":
-            form = "" if self.in_onnx is None else " with 'channels_last'"
-            raise RuntimeError(
-                f"{self.name}: it cannot be exported to ONNX{form}, because PyTorch has no such "
-                "op. Compose it from PyTorch's ops for the export, or use torch.export."
-            )
+            refuse_onnx(self.name, "" if self.in_onnx is None else " with 'channels_last'")
         return self.in_onnx(**arguments)
 
     def in_schema(self, arguments: Mapping[str, Any]) -> list[Any]:
