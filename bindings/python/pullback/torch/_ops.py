@@ -228,20 +228,23 @@ def deform_conv2d(
 _FLEX = Batching(shared=["theta", "bias"], groups={"theta": 2, "bias": 1, "result": 1})
 
 
+def _convolved(features: Tensor, position: Tensor, theta: Tensor, bias: Tensor) -> Tensor:
+    shape = [features.shape[0], theta.shape[2], features.shape[2]]
+    return features.new_empty(shape, dtype=_promoted(features, position, theta, bias))
+
+
 @operator(batching=_FLEX)
 def flex_convolution(
     features: Tensor, position: Tensor, neighborhood: Tensor, theta: Tensor, bias: Tensor
 ) -> Tensor:
-    shape = [features.shape[0], theta.shape[2], features.shape[2]]
-    return features.new_empty(shape, dtype=_promoted(features, position, theta, bias))
+    return _convolved(features, position, theta, bias)
 
 
 @operator(batching=_FLEX)
 def flex_convolution_transpose(
     features: Tensor, position: Tensor, neighborhood: Tensor, theta: Tensor, bias: Tensor
 ) -> Tensor:
-    shape = [features.shape[0], theta.shape[2], features.shape[2]]
-    return features.new_empty(shape, dtype=_promoted(features, position, theta, bias))
+    return _convolved(features, position, theta, bias)
 
 
 @operator()
