@@ -163,6 +163,17 @@ def test_an_ensemble_of_deformable_convolutions_is_one_call():
 
 
 @needs_operators
+def test_each_item_may_have_levels_of_its_own_shapes():
+    value, weights = torch.rand(1, 6, 1, 2), torch.rand(1, 4, 1, 1, 3)
+    locations, shapes = torch.rand(*weights.shape, 2), torch.tensor([[[2, 3]], [[3, 2]]])
+
+    def attend(levels):
+        return pbt.deformable_attention(value, levels, locations, weights)
+
+    assert_close(func.vmap(attend)(shapes), torch.stack([attend(levels) for levels in shapes]))
+
+
+@needs_operators
 def test_autograd_goes_through_vmap():
     case = CASES["grid_sample"]
     xs = [torch.stack(pair) for pair in zip(case.draw(), case.draw(), strict=True)]
