@@ -1,8 +1,11 @@
 // Runs a function, or one of its derivatives, on PyTorch's tensors, through their Python methods.
 // pullback/torch/_evaluation.py is the only caller, and explains what a step is.
+#include <map>
+
 #include "bindings/define.h"
 #include "bindings/foreign.h"
 #include "core/parallel.h"
+#include "core/streams.h"
 
 namespace pullback::python {
 namespace {
@@ -66,15 +69,53 @@ void borrow(Tape& tape, py::handle tensor, py::handle to_dlpack, bool is_variabl
   tape.addresses.push_back(reinterpret_cast<std::intptr_t>(source.elements.data));
 }
 
-/// The capsule's consumer may write to the elements, so they are copied if anything else still
-/// holds them: an input, another result, or a pullback that saved them.
-py::object hand_over(Array values) {
-  if (!values.is_unshared()) {
-    const Device device = values.device();
+/// Lends PyTorch's current streams and its GPU memory, through `_evaluation.Gpus`.
+class TorchLender final : public Lender {
+ public:
+  explicit TorchLender(py::handle gpus) : gpus_(gpus) {}
+
+  Stream stream(Device gpu) override {
+    const py::gil_scoped_acquire gil;
+    return gpus_.attr("stream")(gpu.index()).cast<Stream>();
+  }
+
+  Loan lend(Device gpu, int64_t bytes) override {
+    const py::gil_scoped_acquire gil;
+    const py::object storage = gpus_.attr("allocate")(gpu.index(), bytes);
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): PyTorch gives the address as a number.
+    void* data = reinterpret_cast<void*>(address_of(storage));
+    const std::shared_ptr<PyObject> owner = shared_reference(storage);
+    storages_[data] = owner;
+    return {data, owner};
+  }
+
+  /// The storage that was lent at this address, or null.
+  std::shared_ptr<PyObject> storage_at(const void* data) const {
+    const auto found = storages_.find(data);
+    return found != storages_.end() ? found->second.lock() : nullptr;
+  }
+
+ private:
+  py::handle gpus_;
+  std::map<const void*, std::weak_ptr<PyObject>> storages_;
+};
+
+/// A result as a capsule or, on a GPU, as a tensor in PyTorch's own storage, which `record_stream`
+/// and CUDA graphs need. PyTorch may write to the elements, so they are copied if anything else
+/// still holds them: an input, another result, or a pullback that saved them.
+py::object hand_over(Array values, const TorchLender& lender, py::handle gpus) {
+  const Device device = values.device();
+  if (!values.is_unshared() || (!device.is_cpu() && !lender.storage_at(values.data()))) {
     values = Foreign::dense(values.data(), values.shape(), Encoding::of(values.dtype()), device)
                  .copy_to(device);
   }
-  return export_dlpack(values);
+  if (device.is_cpu()) return export_dlpack(values);
+  const py::object storage =
+      values.size() > 0 ? py::reinterpret_borrow<py::object>(lender.storage_at(values.data()).get())
+                        : gpus.attr("allocate")(device.index(), 0);
+  py::list shape;
+  for (const int64_t length : values.shape()) shape.append(length);
+  return gpus.attr("tensor")(storage, to_text(values.dtype()), shape);
 }
 
 /// Takes the steps that the tape has not taken. A tape without nodes has not run the function.
@@ -108,7 +149,9 @@ std::vector<Tensor> differentiate(py::handle run, std::span<const Step> steps, c
 
 py::tuple evaluate(const std::string& name, py::handle run, py::handle listed_steps,
                    py::handle given, py::handle to_dlpack, py::handle listed_tracked,
-                   py::handle earlier, int64_t thread_count) {
+                   py::handle earlier, int64_t thread_count, py::handle gpus, bool is_pure) {
+  TorchLender lender(gpus);
+  const Borrowing borrowing(lender, /*joins_own_stream=*/!is_pure);
   const py::list tensors = py::reinterpret_borrow<py::object>(given);
   const auto tracked = listed_tracked.cast<Indices>();
   std::vector<bool> is_variable(tensors.size());
@@ -137,20 +180,21 @@ py::tuple evaluate(const std::string& name, py::handle run, py::handle listed_st
   tape.step_count = steps.size();
   tape.pullbacks = py::reinterpret_borrow<py::object>(PullbackCollector::collected());
   tape.nodes.clear();
-  py::list capsules, varies;
+  py::list results, varies;
   for (Tensor& y : ys) {
     varies.append(tape.nodes.emplace_back(y.node()) != nullptr);
+    const Call call(name.c_str());
     Array values = std::exchange(y, none).array();
-    capsules.append(hand_over(std::move(values)));
+    results.append(hand_over(std::move(values), lender, gpus));
   }
-  return py::make_tuple(capsules, varies,
+  return py::make_tuple(results, varies,
                         tracked.empty() ? py::none() : make_capsule(std::move(tape)));
 }
 
 const Bindings bindings([](py::module_& m) {
   def(m,
-      "_evaluate(name, run, steps, tensors, to_dlpack, tracked, tape, thread_count) -> "
-      "tuple[list[Any], list[bool], Any]",
+      "_evaluate(name, run, steps, tensors, to_dlpack, tracked, tape, thread_count, gpus, is_pure)"
+      " -> tuple[list[Any], list[bool], Any]",
       "", evaluate);
 });
 

@@ -3,6 +3,7 @@
 #include "bindings/foreign.h"
 #include "core/backend.h"
 #include "core/loop.h"
+#include "core/streams.h"
 
 namespace pullback::python {
 namespace {
@@ -18,8 +19,8 @@ enum TypeCode : std::uint8_t {
   boolean = 6
 };
 enum Flag : std::uint64_t { read_only = 1, is_copied = 2 };
-/// Values of `__dlpack__`'s `stream` argument that have a special meaning for CUDA.
-constexpr std::intptr_t legacy_default_stream = 1, no_synchronization = -1;
+/// As `__dlpack__`'s `stream`, this says that the consumer sees to the order of work itself.
+constexpr Stream no_synchronization = -1;
 
 struct DLTensor {
   void* data;
@@ -63,18 +64,34 @@ Device from_dlpack_device(int64_t type, int64_t id) {
 
 // ---- Export ----
 
+/// A consumer may drop a tensor while work on its own stream still reads it. That stream may not
+/// even exist any more, so before the buffer can be reused, the host waits for the whole GPU.
+void wait_for_consumer(Device gpu) noexcept {
+  try {
+    backend_for(gpu).synchronize(gpu.index());
+  } catch (const std::exception&) {
+    return;  // The GPU has failed, or the process is ending. Nothing will reuse the buffer.
+  }
+}
+
 /// A capsule that shares the array's memory. `Managed` is one of the two managed tensor structs.
+/// `consumer` is the stream that will read it, unless that is known to need no waiting for.
 template <class Managed>
-py::object export_as(const Array& array, bool copied) {
+py::object export_as(const Array& array, bool copied, std::optional<Stream> consumer = {}) {
   struct Export {
     Array array;
     Shape strides;
+    std::optional<Stream> consumer;
     Managed managed{};
   };
-  std::unique_ptr<Export> owned(new Export{array, dense_strides(array.shape())});
+  std::unique_ptr<Export> owned(new Export{array, dense_strides(array.shape()), consumer});
   Managed& managed = owned->managed;
   managed.context = owned.get();
-  managed.deleter = [](Managed* self) { delete static_cast<Export*>(self->context); };
+  managed.deleter = [](Managed* self) {
+    const std::unique_ptr<Export> dropped(static_cast<Export*>(self->context));
+    const Device device = dropped->array.device();
+    if (dropped->consumer && dropped->consumer != own_stream(device)) wait_for_consumer(device);
+  };
   if constexpr (std::is_same_v<Managed, DLManagedTensorVersioned>) {
     managed.flags = copied ? is_copied : read_only;
   }
@@ -118,13 +135,17 @@ py::object to_dlpack(py::handle self, std::optional<int64_t> stream,
     throw ValueError("stream ", *stream, " has no meaning on ", device, ". Pass None.");
   }
   if (copied) array = copy_to_tensor(self, "self", {}, device).array();
-  if (!device.is_cpu() && stream && stream != no_synchronization &&
-      stream != legacy_default_stream) {
-    backend_for(device).make_stream_wait(device.index(), *stream);
+  std::optional<Stream> consumer;
+  if (!device.is_cpu()) {
+    consumer = stream.value_or(default_stream);
+    if (const Stream ours = get_stream(device); consumer != ours && stream != no_synchronization) {
+      backend_for(device).order_streams(device.index(), ours, *consumer);
+    }
   }
   note_host_read(array.dtype());
-  return max_version && max_version->h >= 1 ? export_as<DLManagedTensorVersioned>(array, copied)
-                                            : export_as<DLManagedTensor>(array, copied);
+  return max_version && max_version->h >= 1
+             ? export_as<DLManagedTensorVersioned>(array, copied, consumer)
+             : export_as<DLManagedTensor>(array, copied, consumer);
 }
 
 // ---- Import ----
@@ -177,11 +198,13 @@ py::object request_capsule(py::handle source, const char* name) {
     throw TypeError(name, " must be a tensor, an array or numbers, but is ",
                     describe_object(source), ".");
   }
-  // Only the device's type is read here. Paddle gives None as the CPU's number.
-  const py::object type = device_pair[py::int_(0)];
+  const auto item = [&](int i) {
+    return read<int64_t>({py::object(device_pair[py::int_(i)]), "its device"});
+  };
   py::dict options;
-  if (!from_dlpack_device(read<int64_t>({type, "its device"}), 0).is_cpu()) {
-    options["stream"] = legacy_default_stream;
+  // The number is read only for a GPU, because Paddle gives None as the CPU's.
+  if (!from_dlpack_device(item(0), 0).is_cpu()) {
+    options["stream"] = get_stream(from_dlpack_device(item(0), item(1)));
   }
   try {
     return source.attr("__dlpack__")(py::arg("max_version") = py::make_tuple(1, 0), **options);

@@ -7,6 +7,7 @@
 
 #include "bindings/define.h"
 #include "bindings/tensor_type.h"
+#include "core/streams.h"
 #include "pullback/reduce.h"
 
 namespace pullback::python {
@@ -27,8 +28,12 @@ ForeignArray describe_memory(py::handle array_like, const char* name) {
     return {Foreign::dense(x.data(), x.shape(), Encoding::of(x.dtype()), x.device()),
             std::make_shared<Array>(x)};
   }
-  std::optional<ForeignArray> array = describe_numpy_array(array_like);
-  return array ? std::move(*array) : import_dlpack(array_like, name);
+  if (std::optional<ForeignArray> array = describe_numpy_array(array_like)) return *array;
+  ForeignArray array = import_dlpack(array_like, name);
+  if (const Device device = array.elements.device; !device.is_cpu()) {
+    array.owner = outlasting_queued_work(std::move(array.owner), device);
+  }
+  return array;
 }
 
 /// A copy that keeps the data's dtype. `dtype` only guides how Python's own numbers are read.

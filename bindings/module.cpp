@@ -41,6 +41,17 @@ void add_settings(py::module_& m) {
         const GilRelease no_gil;
         synchronize(device);
       });
+  def(m, "get_stream(device='cuda') -> int",
+      "The handle of the CUDA stream that takes this thread's work on `device`. The default\n"
+      "stream's is 1.",
+      [](Device device) { return int64_t{get_stream(device)}; });
+  def(m, "set_stream(stream, device='cuda')",
+      "Sends this thread's later work on `device` to a CUDA stream, given by its handle: the\n"
+      "`cuda_stream` of PyTorch's stream, the `ptr` of CuPy's, or 0 or 1 for the default "
+      "stream.\n\n"
+      "The stream is first made to wait for the work queued so far. Keep it alive until you have\n"
+      "set another.",
+      [](int64_t stream, Device device) { set_stream(stream, device); });
   def(m, "get_num_threads() -> int", "The number of threads that CPU kernels use.",
       get_num_threads);
   def(m, "set_num_threads(n)",

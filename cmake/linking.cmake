@@ -20,3 +20,6 @@ else()
   set(direct_calls_compile_options -fno-semantic-interposition)
   set(direct_calls_link_options LINKER:-Bsymbolic-functions)
 endif()
+
+# Where NVIDIA's pip packages for CUDA 13 and 12 put cuBLAS, seen from a wheel's own folder.
+set(pip_cublas_folders $ORIGIN/../nvidia/cu13/lib $ORIGIN/../nvidia/cublas/lib)

@@ -8,6 +8,7 @@
 #include "core/foreign.h"
 #include "core/freeing.h"
 #include "core/kernels/movement.h"
+#include "core/streams.h"
 
 namespace pullback {
 namespace {
@@ -29,6 +30,17 @@ std::uint64_t bits_of(Scalar value, DType dtype) {
   return bits;
 }
 
+/// A buffer of the cache has no owner. One that another library lends has.
+Lender::Loan allocate(Device device, int64_t bytes) {
+  if (!device.is_cpu()) {
+    if (const Borrowing* borrowing = Borrowing::current()) {
+      return borrowing->lender().lend(device, bytes);
+    }
+    drop_finished_owners();
+  }
+  return {allocate_buffer(device, bytes), nullptr};
+}
+
 }  // namespace
 
 int64_t live_bytes() { return bytes_in_arrays; }
@@ -40,7 +52,7 @@ Array::Block::~Block() {
   if (borrowed || is_view || data == nullptr) return;
   const int64_t bytes = size * item_size(dtype);
   bytes_in_arrays.fetch_sub(bytes, std::memory_order_relaxed);
-  if (data != inline_storage) free_buffer(device, data, bytes);
+  if (data != inline_storage && !owner) free_buffer(device, data, bytes);
 }
 
 void Array::throw_missing() {
@@ -53,7 +65,9 @@ Array Array::empty(const Shape& shape, DType dtype, Device device) {
   if (!device.is_cpu()) backend_for(device);  // throws if the device does not exist
   const int64_t inline_bytes = device.is_cpu() ? int64_t{sizeof block->inline_storage} : 0;
   if (bytes > inline_bytes) {
-    block->data = allocate_buffer(device, bytes);
+    Lender::Loan memory = allocate(device, bytes);
+    block->data = memory.data;
+    block->owner = std::move(memory.owner);
     if (block->data == nullptr) {
       throw MemoryError("there is no room for ", describe(shape, dtype, device), ", which takes ",
                         bytes, " bytes. Use smaller sizes, or drop tensors that are not needed.");

@@ -1,6 +1,7 @@
 // What a back end gives the core, and how the core reaches it.
 #pragma once
 
+#include <functional>
 #include <string>
 
 #include "pullback/device.h"
@@ -28,8 +29,12 @@ struct Backend {
   /// The host memory may be reused as soon as either copy returns.
   void (*upload)(int device, void* to, const void* from_host, int64_t bytes);
   void (*download)(int device, void* to_host, const void* from, int64_t bytes);
-  /// Makes another library's stream wait for the work queued so far. `stream` is as in DLPack.
-  void (*make_stream_wait)(int device, std::intptr_t stream);
+
+  // The CPU has no streams, and leaves these two null.
+  /// Makes later work on `second` wait for the work that has been queued on `first`.
+  void (*order_streams)(int device, Stream first, Stream second);
+  /// Gives a function that tells, without waiting, whether the work queued so far has run.
+  std::function<bool()> (*watch_stream)(int device, Stream stream) noexcept;
 
   const KernelTable* kernels;
 };

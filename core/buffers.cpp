@@ -10,6 +10,7 @@
 #include "core/backend.h"
 #include "core/environment.h"
 #include "core/fork.h"
+#include "core/streams.h"
 
 namespace pullback {
 namespace {
@@ -22,7 +23,8 @@ constexpr int64_t page_bytes = 4096;
 constexpr std::size_t max_small_buffers = 256;
 
 /// One device's freed buffers. The newest of a size is reused first, and the oldest of all is
-/// dropped first. A GPU may still be using a freed buffer, but its next user queues behind that.
+/// dropped first. A GPU may still be using a freed buffer, so it is reused only on the stream of
+/// the thread that freed it, where its next user queues behind that work.
 class Cache {
  public:
   explicit Cache(Device device)
@@ -31,10 +33,11 @@ class Cache {
     limit_ = megabytes ? int64_t{*megabytes} << 20 : backend_.cache_limit(device_);
   }
 
-  void* take(int64_t bytes) {
+  void* take(int64_t bytes, Stream stream) {
     const int64_t size = size_class(bytes);
     out_of_memory_ = false;
-    if (const auto bin = bins_.find(size); bin != bins_.end() && !bin->second.empty()) {
+    const auto bin = bins_.find({size, stream});
+    if (bin != bins_.end() && !bin->second.empty()) {
       void* buffer = bin->second.back().buffer;
       bin->second.pop_back();
       cached_bytes_ -= size;
@@ -47,11 +50,11 @@ class Cache {
     return buffer;
   }
 
-  void put_back(void* buffer, int64_t bytes) {
+  void put_back(void* buffer, int64_t bytes, Stream stream) {
     const int64_t size = size_class(bytes);
     if (size > limit_ || !caching || out_of_memory_) return backend_.release(device_, buffer);
     try {
-      std::deque<FreeBuffer>& bin = bins_[size];
+      std::deque<FreeBuffer>& bin = bins_[{size, stream}];
       if (is_host_ && size < page_bytes && bin.size() >= max_small_buffers) {
         return backend_.release(device_, buffer);
       }
@@ -70,10 +73,10 @@ class Cache {
     };
     const auto is_older = [&](auto& a, auto& b) { return oldest_time(a) < oldest_time(b); };
     while (cached_bytes_ > bytes) {
-      auto& [size, oldest] = *std::min_element(bins_.begin(), bins_.end(), is_older);
+      auto& [key, oldest] = *std::min_element(bins_.begin(), bins_.end(), is_older);
       backend_.release(device_, oldest.front().buffer);
       oldest.pop_front();
-      cached_bytes_ -= size;
+      cached_bytes_ -= key.first;
     }
   }
 
@@ -96,9 +99,10 @@ class Cache {
   int device_;
   bool is_host_;
   bool out_of_memory_ = false;  // The last `take` failed, so freed buffers go back to the system.
-  int64_t limit_, cached_bytes_ = 0;                // bytes
-  int64_t clock_ = 0;                               // counts the buffers that have been cached
-  std::map<int64_t, std::deque<FreeBuffer>> bins_;  // by size class, oldest first
+  int64_t limit_, cached_bytes_ = 0;  // bytes
+  int64_t clock_ = 0;                 // counts the buffers that have been cached
+  // By size class and stream, and oldest first.
+  std::map<std::pair<int64_t, Stream>, std::deque<FreeBuffer>> bins_;
 };
 
 std::mutex mutex;
@@ -119,12 +123,12 @@ Cache& cache_of(Device device) {
 
 void* allocate_buffer(Device device, int64_t bytes) {
   const std::lock_guard lock(mutex);
-  return cache_of(device).take(bytes);
+  return cache_of(device).take(bytes, own_stream(device));
 }
 
 void free_buffer(Device device, void* buffer, int64_t bytes) noexcept {
   const std::lock_guard lock(mutex);
-  cache_of(device).put_back(buffer, bytes);
+  cache_of(device).put_back(buffer, bytes, own_stream(device));
 }
 
 Uncached::Uncached() : was_caching_(std::exchange(caching, false)) {}

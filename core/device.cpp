@@ -8,6 +8,7 @@
 #include <filesystem>
 
 #include "core/backend.h"
+#include "core/streams.h"
 #include "pullback/error.h"
 
 namespace pullback {
@@ -138,6 +139,10 @@ std::vector<Device> devices() {
 
 std::string device_name(Device device) { return backend_for(device).device_name(device.index()); }
 
-void synchronize(Device device) { backend_for(device).synchronize(device.index()); }
+void synchronize(Device device) {
+  const Call call("synchronize");
+  backend_for(device).synchronize(device.index());
+  if (!device.is_cpu()) drop_finished_owners();
+}
 
 }  // namespace pullback

@@ -37,9 +37,18 @@ Device device_of(const Operand& a, const Operand& b) {
   return common_device({a.tensor(), b.tensor()});  // throws
 }
 
-Tensor as_tensor(const Operand& x, DType dtype, Device device) {
-  if (x.number()) return Tensor(Array::full({}, *x.number(), dtype, device));
+/// A plain number becomes a tensor on the host, whatever the op's device. A GPU's kernel gets it
+/// as an argument, which spares the launch that would store it there.
+Tensor as_tensor(const Operand& x, DType dtype) {
+  if (x.number()) return Tensor(Array::full({}, *x.number(), dtype));
   return astype(x.tensor(), dtype);
+}
+
+/// The inverse, for a gradient: `saved` as an operand of an op on the cotangent's device.
+Operand beside(const Tensor& g, const Tensor& saved) {
+  if (saved.device() == g.device()) return saved;
+  const double number = *static_cast<const double*>(saved.array().astype(DType::float64).data());
+  return saved.dtype() == DType::boolean ? Operand(number != 0) : Operand(number);
 }
 
 /// The loop that reads a and b broadcast to `shape`. Equal shapes and scalars need no strides.
@@ -51,12 +60,13 @@ kernel::Loop<2> broadcast_loop(const Shape& shape, const Tensor& a, const Tensor
                               broadcast_strides(b.shape(), shape.rank())});
 }
 
-/// An op's two operands, as tensors on one device and of the dtype that the kernel computes in.
+/// An op's two operands, as tensors of the dtype that the kernel computes in.
 struct Operands {
   Operands(const Operand& left, const Operand& right, DType result)
       : precision(result),
-        a(as_tensor(left, precision.compute, device_of(left, right))),
-        b(as_tensor(right, precision.compute, a.device())) {}
+        device(device_of(left, right)),
+        a(as_tensor(left, precision.compute)),
+        b(as_tensor(right, precision.compute)) {}
   Operands(const Operand& left, const Operand& right)
       : Operands(left, right, result_type(left, right)) {}
 
@@ -67,9 +77,15 @@ struct Operands {
   Array launch(BinaryOp op, DType result) const {
     kernel::check_dtype(op, a.dtype());
     const Shape shape = broadcast_shapes(a.shape(), b.shape());
-    return compute(shape, result, {&a.array()}, [&](void* out) {
-      return kernel::Binary{
-          op, a.dtype(), broadcast_loop(shape, a, b), a.array().data(), b.array().data(), out};
+    return compute(shape, result, {&(a.device() == device ? a : b).array()}, [&](void* out) {
+      return kernel::Binary{.op = op,
+                            .dtype = a.dtype(),
+                            .loop = broadcast_loop(shape, a, b),
+                            .a = a.array().data(),
+                            .b = b.array().data(),
+                            .out = out,
+                            .a_on_host = a.device() != device,
+                            .b_on_host = b.device() != device};
     });
   }
 
@@ -108,6 +124,7 @@ struct Operands {
   }
 
   Precision precision;
+  Device device;
   Tensor a, b;
 };
 
@@ -124,8 +141,9 @@ void check_divisor(const Operands& in) {
 /// The gradient of atan2(y, x) by y. It is g * x / (x^2 + y^2), or 0 at the origin.
 Tensor angle_gradient(const Tensor& g, const Tensor& y, const Tensor& x) {
   // In this unit the sum of squares neither overflows nor, but at the origin, falls below 1.
-  const Tensor larger = maximum(abs(x.detach()), abs(y.detach()));
-  const Tensor unit = where(larger == 0, 1, larger), across = x / unit, up = y / unit;
+  const Tensor larger = maximum(beside(g, abs(x.detach())), beside(g, abs(y.detach())));
+  const Tensor unit = where(larger == 0, 1, larger);
+  const Tensor across = beside(g, x) / unit, up = beside(g, y) / unit;
   return g * (across / maximum(across * across + up * up, 1) / unit);
 }
 
@@ -147,7 +165,9 @@ Tensor extremum_op(const char* name, BinaryOp op, const Operand& a, const Operan
 
   const Array out = in.launch(op);
 
-  const auto a_won = [a = in.a.detach(), y = Tensor(out)] { return (a == y) | (a != a); };
+  const auto a_won = [a = in.a.detach(), y = Tensor(out)] {
+    return (beside(y, a) == y) | beside(y, a != a);
+  };
   auto grad_a = [a_won](const Tensor& g) { return where(a_won(), g, 0); };
   auto grad_b = [a_won](const Tensor& g) { return where(a_won(), 0, g); };
   return in.record(name, out, std::move(grad_a), std::move(grad_b));
@@ -162,10 +182,10 @@ Tensor comparison_op(const char* name, BinaryOp op, const Operand& a, const Oper
   const Call call(name);
   DType dtype = result_type(a, b);
   if (dtype == DType::int32 && (overflows_int32(a) || overflows_int32(b))) dtype = DType::int64;
-  const auto rounded = [&](const Operand& x) {
-    return x.number() ? as_tensor(x, dtype, device_of(a, b)) : x.tensor().detach();
-  };
-  const Operands in(rounded(a), rounded(b), dtype);
+  const auto untracked = [](const Operand& x) { return x.number() ? x : x.tensor().detach(); };
+  Operands in(untracked(a), untracked(b), dtype);
+  if (is_half(dtype) && a.number()) in.a = in.precision.in(as_tensor(a, dtype));
+  if (is_half(dtype) && b.number()) in.b = in.precision.in(as_tensor(b, dtype));
   return constant(name, in.launch(op, DType::boolean), {in.a, in.b});
 }
 
@@ -211,8 +231,8 @@ Tensor multiply(const Operand& a, const Operand& b) {
     auto rule = [x = in.a](const Tensor& g, Needed) { return Gradients(2, g * x); };
     return in.precision.out(record("multiply", std::move(out), {in.a, in.b}, std::move(rule)));
   }
-  auto grad_a = [b = saved_for(in.a, in.b)](const Tensor& g) { return g * b; };
-  auto grad_b = [a = saved_for(in.b, in.a)](const Tensor& g) { return g * a; };
+  auto grad_a = [b = saved_for(in.a, in.b)](const Tensor& g) { return g * beside(g, b); };
+  auto grad_b = [a = saved_for(in.b, in.a)](const Tensor& g) { return g * beside(g, a); };
   return in.record("multiply", std::move(out), std::move(grad_a), std::move(grad_b));
 }
 
@@ -222,9 +242,9 @@ Tensor divide(const Operand& a, const Operand& b) {
 
   Array out = in.launch(BinaryOp::divide);
 
-  auto grad_a = [b = in.b](const Tensor& g) { return g / b; };
+  auto grad_a = [b = in.b](const Tensor& g) { return g / beside(g, b); };
   auto grad_b = [a = saved_for(in.b, in.a), b = in.b](const Tensor& g) {
-    return -sum_to((g / b) * (a / b), b.shape());
+    return -sum_to((g / b) * (beside(g, a) / b), b.shape());
   };
   return in.record("divide", std::move(out), std::move(grad_a), std::move(grad_b));
 }
@@ -248,7 +268,7 @@ Tensor remainder(const Operand& a, const Operand& b) {
   Array out = in.launch(BinaryOp::remainder);
 
   auto grad_b = [a = saved_for(in.b, in.a), b = saved_for(in.b, in.b)](const Tensor& g) {
-    return -g * floor_divide(a.detach(), b.detach());
+    return -g * floor_divide(beside(g, a.detach()), b.detach());
   };
   return in.record("remainder", std::move(out), identity, std::move(grad_b));
 }
@@ -280,7 +300,7 @@ Tensor pow(const Operand& a, const Operand& b) {
   };
   auto grad_b = [a = in.a, b = in.b](const Tensor& g) {
     const Tensor base = where(a == 0, 1, a);
-    return g * (pow(base, b) * log(base));
+    return g * (pow(beside(g, base), b) * beside(g, log(base)));
   };
   return in.record("pow", std::move(out), std::move(grad_a), std::move(grad_b));
 }
@@ -311,8 +331,7 @@ Tensor where(const Tensor& condition, const Operand& a, const Operand& b) {
     throw TypeError("the condition must be bool, but is ", condition, ". Compare it with 0.");
   }
   const Device device = common_device({condition, a.tensor(), b.tensor()});
-  const DType dtype = result_type(a, b);
-  const Operands in(as_tensor(a, widened(dtype), device), b, dtype);
+  const Operands in(a, b);
   const Shape shape =
       broadcast_shapes(condition.shape(), broadcast_shapes(in.a.shape(), in.b.shape()));
 
@@ -325,7 +344,9 @@ Tensor where(const Tensor& condition, const Operand& a, const Operand& b) {
                           static_cast<const bool*>(condition.array().data()),
                           in.a.array().data(),
                           in.b.array().data(),
-                          data};
+                          data,
+                          /*a_on_host=*/in.a.device() != device,
+                          /*b_on_host=*/in.b.device() != device};
   });
 
   auto grad_a = [condition](const Tensor& g) { return where(condition, g, 0); };

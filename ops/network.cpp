@@ -25,7 +25,7 @@ Tensor cross_entropy(const Tensor& input, const Tensor& target,
   }
   if (shape[axis] == 0 && target.size() > 0) throw ValueError("input ", input, " has no classes.");
   const Tensor is_counted = target != options.ignore_index;
-  const Array classes = checked_indices("target", where(is_counted, target, 0), 0, shape[axis] - 1);
+  const Array classes = checked_indices("target", target, 0, shape[axis] - 1, options.ignore_index);
 
   // Ignored logits are replaced, as a NaN among them would survive being multiplied by 0. The CPU
   // skips that pass if none is ignored. A GPU always runs it, since reading `count` would wait.

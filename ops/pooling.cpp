@@ -68,6 +68,7 @@ Tensor max_pool(const char* name, const Tensor& input, const PerAxis& kernel_siz
   GatherIndices selection(images.shape, shape, {planes, pixels, 1}, windows.out_size.elements(),
                           argmax);
   selection.max_repeats = max_windows_on_pixel;
+  selection.windows.reset(new kernel::Window[]{windows.z, windows.y, windows.x});
   return precision.out(record_selection(name, std::move(out), image, selection));
 }
 

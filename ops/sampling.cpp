@@ -42,6 +42,12 @@ class Sampler {
     for (int axis = 0; axis < sampling_.rank; ++axis) {
       sampling_.size[axis] = image[(channels_last ? -2 : -1) - axis];
     }
+    const int axes = std::min(points.rank(), sampling_.rank);
+    for (int axis = 0; axis < 3; ++axis) {
+      sampling_.lattice[axis] = axis < axes ? points[-1 - axis] : 1;
+    }
+    // Any further axes of points are stacked along the slowest one.
+    if (axes > 0) sampling_.lattice[axes - 1] *= points.part(0, points.rank() - axes).elements();
     const bool needs_pixels =
         out_of_bounds == OutOfBounds::border || out_of_bounds == OutOfBounds::reflection;
     if (needs_pixels && image.elements() == 0 && values_shape_.elements() > 0) {

@@ -53,7 +53,8 @@ TOPICS = {
         max_pool3d avg_pool2d avg_pool3d""",
     "Norms": "batch_norm instance_norm group_norm layer_norm normalize",
     "Checkpoints": "save load",
-    "Devices, threads and memory": """devices device_name synchronize get_num_threads
+    "Devices, threads and memory": """devices device_name synchronize get_stream set_stream
+        get_num_threads
         set_num_threads live_bytes empty_cache""",
 }
 SUBMODULES = [

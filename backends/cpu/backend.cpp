@@ -50,7 +50,6 @@ const Backend table{.device_count = [] { return 1; },
                     .cache_limit = [](int) { return default_cache_bytes; },
                     .upload = copy,
                     .download = copy,
-                    .make_stream_wait = [](int, std::intptr_t) {},
                     .kernels = &kernels};
 
 }  // namespace

@@ -3,6 +3,8 @@
 
 #include "backends/cuda/common/reduce.cuh"
 #include "backends/cuda/common/scatter.cuh"
+#include "backends/cuda/common/transfers.h"
+#include "backends/cuda/pooling.h"
 
 namespace pullback::cuda {
 namespace {
@@ -15,11 +17,15 @@ struct GatherMap {
 
   __device__ int64_t operator()(int64_t item) const {
     const auto [o, j, i] = gathered.unravel(item).at;
+    return (o * axis.length + position(o, j, i)) * axis.inner + i;
+  }
+
+  __device__ int64_t position(int64_t o, int64_t j, int64_t i) const {
     const Positions& p = positions;
     const int64_t offset = o * p.outer_stride + j * p.stride + i * p.inner_stride;
-    const int64_t position =
+    const int64_t index =
         p.dtype == DType::int32 ? as<int32_t>(p.data)[offset] : as<int64_t>(p.data)[offset];
-    return (o * axis.length + position + (position < 0 ? axis.length : 0)) * axis.inner + i;
+    return index < 0 ? index + axis.length : index;
   }
 
   AxisView axis;
@@ -39,8 +45,31 @@ __global__ void scatter_unique(GatherMap map, const T* in, T* out) {
 }
 
 template <class T>
-__global__ void scatter_add(GatherMap map, const T* in, FixedPointScatter out) {
+__global__ void scatter_add(GatherMap map, const T* in, Scatter<T> out) {
   for (const int64_t i : grid_stride(map.gathered.size)) out.add(map(i), in[i]);
+}
+
+/// For an inner axis of length 1. A block owns a row of the result, and sums it in shared memory.
+template <class T>
+__global__ void scatter_rows(GatherMap map, int term_bits, const T* __restrict__ in,
+                             T* __restrict__ out) {
+  const int64_t length = map.axis.length, count = map.positions.count;
+  const auto sums =
+      FixedPointSums<T, Memory::shared>::at(shared_memory<Word64>(), length, term_bits);
+  for (const int64_t row : tiles_of_block(map.axis.outer)) {
+    const auto add_terms = [&](Pass pass) {
+      for (int j = threadIdx.x; j < count; j += block_size) {
+        sums.add(pass, map.position(row, j, 0), in[row * count + j]);
+      }
+    };
+    for (int i = threadIdx.x; i < length; i += block_size) sums.clear(i);
+    __syncthreads();
+    add_terms(Pass::find_largest);
+    __syncthreads();
+    add_terms(Pass::accumulate);
+    __syncthreads();
+    for (int i = threadIdx.x; i < length; i += block_size) out[row * length + i] = sums.value(i);
+  }
 }
 
 /// Finds the offset of the first element that is not in [low, high], or `size` if there is none.
@@ -94,6 +123,9 @@ void run(const Gather& k) {
 }
 
 void run(const ScatterAdd& k) {
+  // With more windows than this on a pixel, looking through them all costs more than atomics do.
+  constexpr int64_t max_windows = 256;
+  if (k.windows != nullptr && k.max_terms <= max_windows) return gather_from_windows(k);
   const GatherMap map(k.axis, k.positions);
   const Grid grid = grid_for(map.gathered.size);
   const int64_t size = k.axis.outer * k.axis.length * k.axis.inner;
@@ -102,10 +134,19 @@ void run(const ScatterAdd& k) {
       fill_with_zeros(k.out, size * item_size(k.dtype));
       return launch_kernel(scatter_unique<T>, grid, map, as<T>(k.in), as<T>(k.out));
     }
-    const auto add_terms = [&](const FixedPointScatter& out) {
+    // A row has enough terms to occupy a block, and too few to keep the rest of the GPU waiting.
+    constexpr int64_t min_row_terms = warp_size, max_row_terms = 1 << 14;
+    using RowSums = FixedPointSums<T, Memory::shared>;
+    const size_t row_bytes = k.axis.length * RowSums::bytes_per_sum;
+    const int64_t count = k.positions.count;
+    if (k.axis.inner == 1 && row_bytes <= max_shared_bytes && count >= min_row_terms &&
+        count <= max_row_terms) {
+      return launch_kernel(scatter_rows<T>, {k.axis.outer, block_size, row_bytes}, map,
+                           RowSums::term_bits_for(count), as<T>(k.in), as<T>(k.out));
+    }
+    scatter_into(as<T>(k.out), size, count, [&](const Scatter<T>& out) {
       launch_kernel(scatter_add<T>, grid, map, as<T>(k.in), out);
-    };
-    FixedPointScatter::sum_into(k.out, k.dtype, size, k.positions.count, add_terms);
+    });
   });
 }
 

@@ -1,36 +1,36 @@
 // Fills, casts, strided copies and `where`. All but the cast move plain words of any dtype.
-#include "backends/cuda/common/strided_loop.cuh"
+#include "backends/cuda/common/map.cuh"
+#include "core/kernels/elementwise.h"
 #include "core/kernels/movement.h"
 #include "core/loop.h"
 
 namespace pullback::cuda {
 namespace {
 
-template <class Word>
-__global__ void fill(int64_t size, Word word, Word* out) {
-  for (const int64_t i : grid_stride(size)) out[i] = word;
-}
-
-template <class From, class To>
-__global__ void cast(int64_t size, const From* in, To* out) {
-  for (const int64_t i : grid_stride(size)) out[i] = convert<To>(in[i]);
-}
-
-template <class Word>
-__global__ void copy(StridedLoop<2> loop, const Word* in, Word* out) {
-  for (const int64_t i : grid_stride(loop.size)) {
-    const auto [from, to] = loop.offsets(i).at;
-    out[to] = in[from];
+struct Identity {
+  template <class Word>
+  __device__ Word operator()(Word x) const {
+    return x;
   }
-}
+};
 
-template <class T>
-__global__ void add_into(StridedLoop<1> loop, const T* in, T* out) {
-  for (const int64_t i : grid_stride(loop.size)) out[loop.offsets(i).at[0]] += in[i];
-}
+template <class To>
+struct Convert {
+  template <class From>
+  __device__ To operator()(From x) const {
+    return convert<To>(x);
+  }
+};
 
-/// A warp reads or writes one row of a square tile. In shared memory each row is padded by one
-/// element, so that the elements of a column fall in different banks.
+struct Choose {
+  template <class Word>
+  __device__ Word operator()(bool condition, Word a, Word b) const {
+    return condition ? a : b;
+  }
+};
+
+/// A tile is a square, of which threads read and write rows in packs. In shared memory each row is
+/// padded by one element, so that the elements of a column fall in different banks.
 constexpr int tile_side = warp_size, tile_pitch = tile_side + 1;
 
 /// Transposes matrices of [rows, columns]. `matrices` loops over the copy's other axes.
@@ -43,20 +43,27 @@ struct TransposePlan {
 /// Each tile passes through shared memory, so that both the reads and the writes are coalesced.
 template <class Word>
 __global__ void copy_transposed(TransposePlan plan, const Word* in, Word* out) {
+  constexpr int size = pack_size<Word>, row_packs = tile_side / size;
   Word* shared = shared_memory<Word>();
-  const int lane = threadIdx.x % warp_size, warp = threadIdx.x / warp_size;
   for (const int64_t tile : tiles_of_block(plan.tiles.size)) {
     const auto [matrix, tile_y, tile_x] = plan.tiles.unravel(tile).at;
     const auto [from, to] = plan.matrices.offsets(matrix).at;
     const int64_t top = tile_y * tile_side, left = tile_x * tile_side;
-    for (int i = warp; i < tile_side; i += block_size / warp_size) {
-      if (top + i >= plan.rows || left + lane >= plan.columns) continue;
-      shared[i * tile_pitch + lane] = in[from + (top + i) * plan.in_pitch + left + lane];
+    for (int item = threadIdx.x; item < tile_side * row_packs; item += block_size) {
+      const int y = item / row_packs, x = item % row_packs * size;
+      const auto pack = Pack<Word>::load(in + from + (top + y) * plan.in_pitch + left + x,
+                                         top + y < plan.rows ? plan.columns - left - x : 0);
+#pragma unroll
+      for (int i = 0; i < size; ++i) shared[y * tile_pitch + x + i] = pack.at[i];
     }
     __syncthreads();
-    for (int i = warp; i < tile_side; i += block_size / warp_size) {
-      if (top + lane >= plan.rows || left + i >= plan.columns) continue;
-      out[to + (left + i) * plan.out_pitch + top + lane] = shared[lane * tile_pitch + i];
+    for (int item = threadIdx.x; item < tile_side * row_packs; item += block_size) {
+      const int x = item / row_packs, y = item % row_packs * size;
+      Pack<Word> pack;
+#pragma unroll
+      for (int i = 0; i < size; ++i) pack.at[i] = shared[(y + i) * tile_pitch + x];
+      pack.store(out + to + (left + x) * plan.out_pitch + top + y,
+                 left + x < plan.columns ? plan.rows - top - y : 0);
     }
     __syncthreads();
   }
@@ -87,20 +94,12 @@ TransposePlan plan_transpose(const Loop<2>& loop, int axis) {
   return {StridedLoop(matrices), tiles, rows, columns, in_strides[last], out_strides[axis]};
 }
 
-template <class Word>
-__global__ void select(StridedLoop<3> loop, const bool* condition, const Word* a, const Word* b,
-                       Word* out) {
-  for (const int64_t i : grid_stride(loop.size)) {
-    const auto [in_condition, in_a, in_b] = loop.offsets(i).at;
-    out[i] = condition[in_condition] ? a[in_a] : b[in_b];
-  }
-}
-
 }  // namespace
 
 void run(const Fill& k) {
   with_unsigned_of_size(k.item_size, [&]<class Word>(Word) {
-    launch_kernel(fill<Word>, grid_for(k.size), k.size, static_cast<Word>(k.bits), as<Word>(k.out));
+    const auto word = static_cast<Word>(k.bits);
+    map(Identity{}, dense_loop<2>(k.size), as<Word>(k.out), Input<Word>(&word, /*on_host=*/true));
   });
 }
 
@@ -108,7 +107,7 @@ void run(const Cast& k) {
   with_dtype(k.from, [&]<class From>(From) {
     with_dtype(k.to, [&]<class To>(To) {
       if constexpr (!std::is_same_v<From, To>) {
-        launch_kernel(cast<From, To>, grid_for(k.size), k.size, as<From>(k.in), as<To>(k.out));
+        map(Convert<To>{}, dense_loop<2>(k.size), as<To>(k.out), Input<From>(k.in));
       }
     });
   });
@@ -117,10 +116,7 @@ void run(const Cast& k) {
 void run(const Copy& k) {
   with_unsigned_of_size(k.item_size, [&]<class Word>(Word) {
     const int axis = axis_to_transpose(k.loop);
-    if (axis < 0) {
-      return launch_kernel(copy<Word>, grid_for(k.loop.size), StridedLoop(k.loop), as<Word>(k.in),
-                           as<Word>(k.out));
-    }
+    if (axis < 0) return map(Identity{}, k.loop, as<Word>(k.out), Input<Word>(k.in, k.in_on_host));
     const TransposePlan plan = plan_transpose(k.loop, axis);
     const Grid grid{plan.tiles.size, block_size, sizeof(Word) * tile_side * tile_pitch};
     launch_kernel(copy_transposed<Word>, grid, plan, as<Word>(k.in), as<Word>(k.out));
@@ -128,9 +124,11 @@ void run(const Copy& k) {
 }
 
 void run(const AddInto& k) {
+  // The operands are `out`, `in`, and `out` again.
+  Loop<3> loop = with_dense_operand(with_dense_operand(k.loop));
+  std::ranges::copy(loop.strides[0], loop.strides[2]);
   with_float(k.dtype, [&]<class T>(T) {
-    launch_kernel(add_into<T>, grid_for(k.loop.size), StridedLoop(k.loop), as<T>(k.in),
-                  as<T>(k.out));
+    map(op::add{}, loop, as<T>(k.out), Input<T>(k.out), Input<T>(k.in));
   });
 }
 
@@ -142,8 +140,8 @@ void transpose(int64_t item_size, int64_t batch, int64_t rows, int64_t columns, 
 
 void run(const Select& k) {
   with_unsigned_of_size(k.item_size, [&]<class Word>(Word) {
-    launch_kernel(select<Word>, grid_for(k.loop.size), StridedLoop(k.loop), k.condition,
-                  as<Word>(k.a), as<Word>(k.b), as<Word>(k.out));
+    map(Choose{}, with_dense_operand(k.loop), as<Word>(k.out), Input<bool>(k.condition),
+        Input<Word>(k.a, k.a_on_host), Input<Word>(k.b, k.b_on_host));
   });
 }
 

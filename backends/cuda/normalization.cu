@@ -1,5 +1,8 @@
 // The norms and their gradients. The input is reduced once, to a state for each plane. Those states
 // are reduced by group and by channel, and then a second pass over the input writes the result.
+#include <utility>
+
+#include "backends/cuda/common/pack.cuh"
 #include "backends/cuda/common/reduce.cuh"
 #include "core/kernels/elementwise.h"
 #include "core/kernels/normalization.h"
@@ -46,8 +49,22 @@ template <class T>
 struct Moments {
   T count, mean, variance;
 
-  __device__ static Moments of(const NormPlan<T>& plan, const T*, int64_t plane, int64_t at) {
-    return {1, as<T>(plan.k.x)[at] - plan.first_element(plan.group_of(plane)), 0};
+  /// Of the first `Size` elements from `at` on, or of the `left` that the plane still has.
+  template <int Size>
+  __device__ static Moments of(const NormPlan<T>& plan, const T*, int64_t plane, int64_t at,
+                               int64_t left) {
+    const auto x = Pack<T, Size>::load(as<T>(plan.k.x) + at, left);
+    const T first = plan.first_element(plan.group_of(plane));
+    Moments moments{static_cast<T>(static_cast<int>(smaller(left, Size))), 0, 0};
+    const T share = 1 / moments.count;
+#pragma unroll
+    for (int i = 0; i < Size; ++i) moments.mean += i < left ? (x.at[i] - first) * share : 0;
+#pragma unroll
+    for (int i = 0; i < Size; ++i) {
+      const T gap = x.at[i] - first - moments.mean;
+      moments.variance += i < left ? gap * share * gap : 0;
+    }
+    return moments;
   }
   __device__ Moments operator+(const Moments& b) const {
     if (b.count == 0) return *this;
@@ -62,14 +79,24 @@ template <class T>
 struct CotangentSums {
   T g, gz;
 
-  __device__ static CotangentSums of(const NormPlan<T>& plan, const T* g, int64_t plane,
-                                     int64_t at) {
-    return {g[at], g[at] * plan.terms[plan.group_of(plane)].z(as<T>(plan.k.x)[at])};
+  template <int Size>
+  __device__ static CotangentSums of(const NormPlan<T>& plan, const T* cotangent, int64_t plane,
+                                     int64_t at, int64_t left) {
+    const auto x = Pack<T, Size>::load(as<T>(plan.k.x) + at, left);
+    const auto g = Pack<T, Size>::load(cotangent + at, left);
+    const NormTerms<T> terms = plan.terms[plan.group_of(plane)];
+    CotangentSums sums{};
+#pragma unroll
+    for (int i = 0; i < Size; ++i) {
+      if (i < left) sums = sums + CotangentSums{g.at[i], g.at[i] * terms.z(x.at[i])};
+    }
+    return sums;
   }
   __device__ CotangentSums operator+(const CotangentSums& b) const { return {g + b.g, gz + b.gz}; }
 };
 
-/// Reduces each plane to a `State`. The reducers that derive from it go on from those.
+/// Reduces each plane, pack by pack, to a `State`. The reducers that derive from it go on from
+/// those.
 template <class T, class S>
 struct OverPlanes {
   using State = S;
@@ -79,12 +106,13 @@ struct OverPlanes {
 
   __device__ State identity() const { return {}; }
   __device__ State operator()(const State& a, const State& b) const { return a + b; }
-  __device__ State load(int64_t plane, int64_t j, int64_t) const {
-    return State::of(plan, g, plane, plane * plan.k.view.plane + j);
+  __device__ State load(int64_t plane, int64_t pack, int64_t) const {
+    const int64_t length = plan.k.view.plane, first = pack * pack_size<T>;
+    return State::template of<pack_size<T>>(plan, g, plane, plane * length + first, length - first);
   }
   __device__ void store(int64_t plane, const State& state) const { states[plane] = state; }
   __device__ State state_of(int64_t plane) const {
-    return states != nullptr ? states[plane] : State::of(plan, g, plane, plane);
+    return states != nullptr ? states[plane] : State::template of<1>(plan, g, plane, plane, 1);
   }
 };
 
@@ -94,7 +122,7 @@ void with_plane_states(const NormPlan<T>& plan, const T* g, const Next& next) {
   if (plan.k.view.plane == 1) return next(OverPlanes<T, State>{plan, g, nullptr});
   Scratch<State> states(plan.planes.size);
   const OverPlanes<T, State> planes{plan, g, states.data()};
-  reduce(planes, {plan.planes.size, plan.k.view.plane, 1});
+  reduce(planes, {plan.planes.size, ceil_div(plan.k.view.plane, pack_size<T>), 1}, pack_size<T>);
   next(planes);
 }
 
@@ -149,56 +177,65 @@ __global__ void start_terms(NormPlan<T> plan) {
   }
 }
 
-/// Adjacent elements of one plane, which are read or written in one access.
-template <class T, int Count>
-struct alignas(Count * sizeof(T)) Pack {
-  T at[Count];
+/// What the elements of one plane share.
+template <class T>
+struct PlaneTerms {
+  __device__ PlaneTerms(const NormPlan<T>& plan, const T* bias, int64_t plane)
+      : terms(plan.terms[plan.group_of(plane)]) {
+    const int64_t channel = plan.channel_of(plane);
+    weight = plan.weight(channel);
+    shift = bias != nullptr ? bias[channel] : 0;
+  }
+
+  NormTerms<T> terms;
+  T weight, shift;
 };
 
 /// Writes the input's gradient if there is a cotangent g, and otherwise the norm.
-template <class T, int Count>
-__global__ void write_packs(NormPlan<T> plan, IndexSpace<2> packs, const T* g, const T* bias,
-                            void* out) {
-  using Elements = Pack<T, Count>;
-  for (const int64_t item : grid_stride(packs.size)) {
-    const int64_t plane = packs.unravel(item).at[0], channel = plan.channel_of(plane);
-    const NormTerms<T> terms = plan.terms[plan.group_of(plane)];
-    const T weight = plan.weight(channel), shift = bias != nullptr ? bias[channel] : 0;
-    const Elements x = as<Elements>(plan.k.x)[item];
-    Elements result = g != nullptr ? as<Elements>(g)[item] : Elements{};
+template <class T>
+__global__ void write_norm(NormPlan<T> plan, IndexSpace<2> elements, const T* g, const T* bias,
+                           T* out) {
+  for (const int64_t first : pack_stride<T>(elements.size)) {
+    const int64_t count = elements.size - first;
+    const Pack<T> x = Pack<T>::load(as<T>(plan.k.x) + first, count);
+    Pack<T> result = g != nullptr ? Pack<T>::load(g + first, count) : Pack<T>{};
+    auto [plane, place] = elements.unravel(first).at;
+    PlaneTerms<T> own(plan, bias, plane);
 #pragma unroll
-    for (int i = 0; i < Count; ++i) {
-      const T z = terms.z(x.at[i]), u = result.at[i] * weight;
-      const T x_grad = plan.k.fixed_statistics ? u * terms.scale : terms.x_grad(u, z);
-      result.at[i] = g != nullptr ? x_grad : z * weight + shift;
+    for (int i = 0; i < pack_size<T>; ++i, ++place) {
+      if (place == plan.k.view.plane && i < count) {  // The pack runs on into the next plane.
+        own = PlaneTerms<T>(plan, bias, ++plane);
+        place = 0;
+      }
+      const T z = own.terms.z(x.at[i]), u = result.at[i] * own.weight;
+      const T x_grad = plan.k.fixed_statistics ? u * own.terms.scale : own.terms.x_grad(u, z);
+      result.at[i] = g != nullptr ? x_grad : z * own.weight + own.shift;
     }
-    as<Elements>(out)[item] = result;
+    result.store(out + first, count);
   }
 }
 
 template <class T>
 void write_result(const NormPlan<T>& plan, const T* g, const T* bias, void* out) {
-  constexpr int access_bytes = 16, count = access_bytes / sizeof(T);
-  const auto is_aligned = [](const void* data) {
-    return reinterpret_cast<std::uintptr_t>(data) % access_bytes == 0;
-  };
-  const int64_t plane = plan.k.view.plane;
-  const bool is_packed =
-      plane % count == 0 && is_aligned(plan.k.x) && is_aligned(g) && is_aligned(out);
-  const IndexSpace<2> packs(plan.planes.size, is_packed ? plane / count : plane);
-  launch_kernel(is_packed ? write_packs<T, count> : write_packs<T, 1>, grid_for(packs.size), plan,
-                packs, g, bias, out);
+  const IndexSpace<2> elements(plan.planes.size, plan.k.view.plane);
+  launch_kernel(write_norm<T>, grid_for_packs<T>(elements.size), plan, elements, g, bias,
+                as<T>(out));
+}
+
+template <class T>
+void find_statistics(NormArrays k) {
+  // Weights play no part here, so a group's channels can be one long plane.
+  k.view.plane *= std::exchange(k.view.channels, 1);
+  with_plane_states<Moments<T>, T>(NormPlan<T>(k, nullptr), nullptr, [&](const auto& planes) {
+    reduce(GroupMoments<T>{planes, by_group(k.view)}, by_group(k.view));
+  });
 }
 
 template <class T>
 void normalize(const Norm& k) {
   Scratch<NormTerms<T>> terms(k.view.statistics());
   const NormPlan<T> plan(k, terms.data());
-  if (!k.fixed_statistics) {
-    with_plane_states<Moments<T>, T>(plan, nullptr, [&](const auto& planes) {
-      reduce(GroupMoments<T>{planes, by_group(k.view)}, by_group(k.view));
-    });
-  }
+  if (!k.fixed_statistics) find_statistics<T>(k);
   launch_kernel(start_terms<T>, grid_for(k.view.statistics()), plan);
   write_result<T>(plan, nullptr, as<T>(k.bias), k.out);
 }

@@ -1,6 +1,6 @@
 // Sampling, and its gradients by the image (the splat) and by the coordinates. A tap is one pixel
 // that a point reads; core/taps.h gives their weights.
-#include "backends/cuda/common/scatter.cuh"
+#include "backends/cuda/common/splat.cuh"
 #include "core/kernels/elementwise.h"
 #include "core/taps.h"
 
@@ -88,7 +88,9 @@ struct Point {
   __device__ __forceinline__ T weight(int x, int y, int z, int by = -1) const {
     const T along_x = by == 0 ? axes[0].slope[x] : axes[0].weight[x];
     const T in_plane = along_x * (by == 1 ? axes[1].slope[y] : axes[1].weight[y]);
-    if constexpr (Rank == 3) return in_plane * (by == 2 ? axes[2].slope[z] : axes[2].weight[z]);
+    if constexpr (Rank == 3) {
+      return in_plane * (by == 2 ? element(axes[2].slope, z) : element(axes[2].weight, z));
+    }
     return in_plane;
   }
 
@@ -126,6 +128,7 @@ __global__ void sample(const __grid_constant__ SamplingPlan<T, Rank> plan,
                        const T* __restrict__ image, T* __restrict__ values) {
   for (const int64_t item : grid_stride(plan.threads.size)) {
     const Point<T, Rank, Taps> point(plan, item);
+#pragma unroll 1
     for (const int64_t c : point.channels) {
       T sum = 0;
       point.for_each_tap(c, [&](int64_t offset, int x, int y, int z) {
@@ -136,21 +139,60 @@ __global__ void sample(const __grid_constant__ SamplingPlan<T, Rank> plan,
   }
 }
 
+/// Cuts the lattice of points into tiles for common/splat.cuh. A tile is as near a square or a cube
+/// as the lattice allows, since the taps of such a tile cover the fewest pixels.
 template <class T, int Rank, int Taps>
-__global__ void splat(const __grid_constant__ SamplingPlan<T, Rank> plan,
-                      const T* __restrict__ values, FixedPointScatter image) {
-  for (const int64_t item : grid_stride(plan.threads.size)) {
-    const Point<T, Rank, Taps> point(plan, item);
-#pragma unroll 1
-    for (const int64_t c : point.channels) {
-      const T value = values[point.value_offset(c)];
-      point.for_each_tap(c, [&](int64_t offset, int x, int y, int z) {
-        const T weight = point.weight(x, y, z);
-        if (std::fabs(weight) > 0) image.add(offset, weight * value);  // neither 0 nor NaN
-      });
+struct PointTiles {
+  explicit PointTiles(const SampleAdjoint& k)
+      : plan(k.sampling, k.warp, Channels::chunked), values(as<T>(k.values)) {
+    std::ranges::copy(k.sampling.lattice, lattice);
+    const auto tiles_along = [&](int axis) { return ceil_div(lattice[axis], 1 << bits[axis]); };
+    for (int members = 1; members < block_size; members *= 2) {
+      int shortest = 0;  // of the sides that have not yet covered their axis
+      for (int axis = 1; axis < 3; ++axis) {
+        if (tiles_along(axis) == 1) continue;
+        if (tiles_along(shortest) == 1 || bits[axis] < bits[shortest]) shortest = axis;
+      }
+      ++bits[shortest];
     }
+    places = IndexSpace<4>(plan.batch, tiles_along(2), tiles_along(1), tiles_along(0));
+    tiles = places.size;
   }
-}
+
+  __device__ int64_t first_pixel(int64_t tile) const {
+    return places.unravel(tile).at[0] * plan.image_size;
+  }
+
+  __device__ __forceinline__ SplatPoint<T, Rank, Taps> point(int64_t tile, int member) const {
+    const auto place = places.unravel(tile);
+    int64_t number = 0;
+    bool exists = true;
+#pragma unroll
+    for (int axis = 2, below = __popc(block_size - 1); axis >= 0; --axis) {
+      below -= bits[axis];
+      const int64_t i =
+          (place.at[3 - axis] << bits[axis]) + (member >> below & ((1 << bits[axis]) - 1));
+      exists &= i < lattice[axis];
+      number = number * lattice[axis] + i;
+    }
+    if (!exists) return {};
+    const int64_t first_point = place.at[0] * plan.points;
+    SplatPoint<T, Rank, Taps> point{
+        values + first_point * plan.channels + number * plan.value_point_stride, /*factor=*/1, {}};
+#pragma unroll
+    for (int axis = 0; axis < Rank; ++axis) {
+      point.axes[axis] =
+          plan.rules[axis].template taps<Taps>(plan.warp[(first_point + number) * Rank + axis]);
+    }
+    return point;
+  }
+
+  SamplingPlan<T, Rank> plan;
+  const T* values;
+  int64_t lattice[3], tiles;
+  int bits[3] = {};                  // a tile has 2^bits points along each axis
+  IndexSpace<4> places{1, 1, 1, 1};  // [batch, tiles along z, along y, along x]
+};
 
 template <class T, int Rank, int Taps>
 __global__ void coordinate_gradient(const __grid_constant__ SamplingPlan<T, Rank> plan,
@@ -160,6 +202,7 @@ __global__ void coordinate_gradient(const __grid_constant__ SamplingPlan<T, Rank
     // Spare lanes repeat the last thread's work, which keeps them in step for the shuffles.
     const Point<T, Rank, Taps> point(plan, smaller(item, plan.threads.size - 1));
     T totals[Rank] = {};
+#pragma unroll 1
     for (const int64_t c : point.channels) {
       T sums[Rank] = {};
       point.for_each_tap(c, [&](int64_t offset, int x, int y, int z) {
@@ -199,12 +242,9 @@ void run_as(const SampleAdjoint& k) {
                   as<T>(k.image), as<T>(k.values), as<T>(k.warp_grad));
   }
   if (k.image_grad == nullptr) return;
-  const SamplingPlan<T, Rank> plan(k.sampling, k.warp, Channels::chunked);
-  const auto add_terms = [&](const FixedPointScatter& image) {
-    launch_kernel(splat<T, Rank, Taps>, grid_for(plan.threads.size), plan, as<T>(k.values), image);
-  };
-  FixedPointScatter::sum_into(k.image_grad, k.sampling.dtype, plan.batch * plan.image_size,
-                              plan.points, add_terms);
+  const PointTiles<T, Rank, Taps> tiles(k);
+  scatter_into(as<T>(k.image_grad), tiles.plan.batch * tiles.plan.image_size, tiles.plan.points,
+               [&](const Scatter<T>& image) { splat<Taps>(tiles, k.sampling, image); });
 }
 
 template <class Kernel>

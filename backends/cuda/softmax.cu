@@ -1,5 +1,5 @@
-// Softmax and its gradient: a reduction along the axis, and then a thread for each element.
-#include "backends/cuda/common/reduce.cuh"
+// Softmax and its gradient. common/along_axis.cuh says what the two reducers must provide.
+#include "backends/cuda/common/along_axis.cuh"
 #include "core/kernels/elementwise.h"
 #include "core/kernels/softmax.h"
 
@@ -29,18 +29,11 @@ struct ExponentialSums {
     const T sum = op::isfinite{}(state.maximum) ? state.sum : static_cast<T>(NAN);
     results[slice] = {state.maximum, k.logarithm ? std::log(sum) : sum};
   }
-};
-
-template <class T>
-__global__ void write_softmax(ExponentialSums<T> sums, IndexSpace<3> elements) {
-  const Softmax& k = sums.k;
-  for (const int64_t at : grid_stride(elements.size)) {
-    const auto [o, j, i] = elements.unravel(at).at;
-    const auto slice = sums.results[o * k.axis.inner + i];
-    const T shifted = as<T>(k.x)[at] - slice.maximum;
-    as<T>(k.out)[at] = k.logarithm ? shifted - slice.sum : std::exp(shifted) / slice.sum;
+  __device__ T element(T x, T, State slice) const {
+    const T shifted = x - slice.maximum;
+    return k.logarithm ? shifted - slice.sum : std::exp(shifted) / slice.sum;
   }
-}
+};
 
 template <class T>
 struct CotangentSums {
@@ -55,35 +48,24 @@ struct CotangentSums {
     return k.logarithm ? as<T>(k.g)[at] : as<T>(k.g)[at] * as<T>(k.y)[at];
   }
   __device__ void store(int64_t slice, T sum) const { results[slice] = sum; }
-};
-
-template <class T>
-__global__ void write_gradient(CotangentSums<T> sums, IndexSpace<3> elements) {
-  const SoftmaxGrad& k = sums.k;
-  for (const int64_t at : grid_stride(elements.size)) {
-    const auto [o, j, i] = elements.unravel(at).at;
-    const T g = as<T>(k.g)[at], y = as<T>(k.y)[at], sum = sums.results[o * k.axis.inner + i];
-    as<T>(k.out)[at] = k.logarithm ? g - std::exp(y) * sum : y * (g - sum);
+  __device__ T element(T g, T y, T sum) const {
+    return k.logarithm ? g - std::exp(y) * sum : y * (g - sum);
   }
-}
-
-template <class Sums, class Kernel>
-void reduce_and_write(const Kernel& k, void (*write)(Sums, IndexSpace<3>)) {
-  Scratch<typename Sums::State> results(k.axis.outer * k.axis.inner);
-  const Sums sums{k, results.data()};
-  reduce(sums, k.axis);
-  const IndexSpace<3> elements(k.axis.outer, k.axis.length, k.axis.inner);
-  launch_kernel(write, grid_for(elements.size), sums, elements);
-}
+};
 
 }  // namespace
 
 void run(const Softmax& k) {
-  with_float(k.dtype, [&]<class T>(T) { reduce_and_write(k, write_softmax<T>); });
+  with_float(k.dtype, [&]<class T>(T) {
+    const T* no_input = nullptr;
+    reduce_and_write(ExponentialSums<T>{k, nullptr}, k.axis, as<T>(k.x), no_input, as<T>(k.out));
+  });
 }
 
 void run(const SoftmaxGrad& k) {
-  with_float(k.dtype, [&]<class T>(T) { reduce_and_write(k, write_gradient<T>); });
+  with_float(k.dtype, [&]<class T>(T) {
+    reduce_and_write(CotangentSums<T>{k, nullptr}, k.axis, as<T>(k.g), as<T>(k.y), as<T>(k.out));
+  });
 }
 
 }  // namespace pullback::cuda

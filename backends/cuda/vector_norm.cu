@@ -1,5 +1,5 @@
-// Scales vectors to unit length: a reduction along the axis, and then a thread for each element.
-#include "backends/cuda/common/reduce.cuh"
+// Scales vectors to unit length. common/along_axis.cuh says what the reducer must provide.
+#include "backends/cuda/common/along_axis.cuh"
 #include "core/kernels/vector_norm.h"
 
 namespace pullback::cuda {
@@ -10,7 +10,7 @@ struct SliceSums {
     double squares, products;
   };
   Normalize k;
-  NormalizeFactors* factors;
+  NormalizeFactors* results;
 
   __device__ static State identity() { return {0, 0}; }
   __device__ State operator()(State a, State b) const {
@@ -22,28 +22,16 @@ struct SliceSums {
     return {x * x, k.g != nullptr ? x * k.g[at] : 0};
   }
   __device__ void store(int64_t slice, State sums) const {
-    factors[slice] = NormalizeFactors::of(sums.squares, sums.products, k.eps);
+    results[slice] = NormalizeFactors::of(sums.squares, sums.products, k.eps);
+  }
+  __device__ float element(float x, float g, NormalizeFactors factors) const {
+    const auto [scale, radial] = factors;
+    return static_cast<float>(k.g != nullptr ? g * scale - x * radial : x * scale);
   }
 };
 
-__global__ void write_normalized(SliceSums sums, IndexSpace<3> elements) {
-  const Normalize& k = sums.k;
-  for (const int64_t at : grid_stride(elements.size)) {
-    const auto [o, j, i] = elements.unravel(at).at;
-    const auto [scale, radial] = sums.factors[o * k.axis.inner + i];
-    k.out[at] =
-        static_cast<float>(k.g != nullptr ? k.g[at] * scale - k.x[at] * radial : k.x[at] * scale);
-  }
-}
-
 }  // namespace
 
-void run(const Normalize& k) {
-  Scratch<NormalizeFactors> factors(k.axis.outer * k.axis.inner);
-  const SliceSums sums{k, factors.data()};
-  reduce(sums, k.axis);
-  const IndexSpace<3> elements(k.axis.outer, k.axis.length, k.axis.inner);
-  launch_kernel(write_normalized, grid_for(elements.size), sums, elements);
-}
+void run(const Normalize& k) { reduce_and_write(SliceSums{k, nullptr}, k.axis, k.x, k.g, k.out); }
 
 }  // namespace pullback::cuda

@@ -49,6 +49,7 @@ struct Binary {
   const void *a, *b;
   void* out;
   OpConstants constants{};
+  bool a_on_host = false, b_on_host = false;  // for a plain number, which a GPU gets by value
 };
 
 /// An integer as unsigned, for which C++ defines overflow to wrap around. A float is unchanged.

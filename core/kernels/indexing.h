@@ -28,6 +28,9 @@ struct Gather {
 /// Gather's transpose: starting from zeros, out[o, positions[o, j, i], i] += in[o, j, i], where
 /// `axis` describes `out`. No element receives more than `max_terms` terms. A back end uses that
 /// bound to choose an accumulator whose rounding error stays small in a long sum.
+///
+/// If the positions are the winners of a `WindowMax`, `windows` points to its z, y and x, in host
+/// memory. They tell a back end which few terms can reach each element.
 struct ScatterAdd {
   DType dtype;
   AxisView axis;
@@ -35,6 +38,7 @@ struct ScatterAdd {
   int64_t max_terms;
   const void* in;
   void* out;
+  const Window* windows = nullptr;
 };
 
 /// Finds the first of `size` int32 or int64 elements that is not in [low, high]. It waits for the

@@ -27,6 +27,7 @@ struct Copy {
   Loop<2> loop;
   const void* in;
   void* out;
+  bool in_on_host = false;  // for a plain number, which a GPU gets by value
 };
 
 /// Adds the dense `in` to a part of `out`, whose strides the loop holds.
@@ -44,6 +45,7 @@ struct Select {
   const bool* condition;
   const void *a, *b;
   void* out;
+  bool a_on_host = false, b_on_host = false;  // as for `Copy`
 };
 
 #define PULLBACK_MOVEMENT_KERNELS(X) X(Fill) X(Cast) X(Copy) X(AddInto) X(Select)

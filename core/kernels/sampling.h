@@ -35,6 +35,9 @@ struct Sampling {
   Filter filter;
   OutOfBounds out_of_bounds;
   CoordinateSystem coordinates;
+  /// The points as an image or a volume, x first. In a smooth warp, those that are close together
+  /// there read nearly the same pixels. It affects only speed.
+  int64_t lattice[3];
 };
 
 /// values = the sum over taps of weight * image. A tap whose weight (the product over the axes) is

@@ -14,7 +14,8 @@ Tensor scatter_add(const Tensor& cotangent, const GatherIndices& selection) {
 
   Array out = compute(selection.input_shape, x.dtype(), {&x.array()}, [&](void* data) {
     return kernel::ScatterAdd{
-        x.dtype(), selection.axis, selection.view, selection.max_repeats, x.array().data(), data};
+        x.dtype(),        selection.axis, selection.view,         selection.max_repeats,
+        x.array().data(), data,           selection.windows.get()};
   });
 
   return precision.out(record(

@@ -3,6 +3,7 @@
 
 #include "autograd/selection.h"
 #include "core/kernels/indexing.h"
+#include "ops/common/indices.h"
 #include "ops/common/support.h"
 
 namespace pullback {
@@ -26,6 +27,7 @@ struct GatherIndices final : Selection {
   Array indices;
   kernel::Positions view;  // `indices`, as kernels take them
   int64_t max_repeats;     // the most times that one input element can be read
+  std::shared_ptr<const kernel::Window[]> windows;  // as in `kernel::ScatterAdd`, or null
 };
 
 /// Launches the gather from x, and records it as `name`. To record a result that another kernel has

@@ -19,7 +19,8 @@ void fill_slice(Array& array, const StridedSlice& slice, const Array& number) {
   const Shape repeated = broadcast_strides({}, slice.shape.rank());
   launch(array.device(),
          kernel::Copy{bytes, plan_loop<2>(slice.shape, {repeated, slice.strides}), number.data(),
-                      static_cast<std::byte*>(array.mutable_data()) + slice.offset * bytes});
+                      static_cast<std::byte*>(array.mutable_data()) + slice.offset * bytes,
+                      /*in_on_host=*/true});
 }
 
 /// A new array with `values` in the slice, and `fill` everywhere else.
@@ -33,7 +34,7 @@ Array surrounded(const StridedSlice& slice, const Array& values, Scalar fill) {
   slice.copy_into(out, values);
   if (!only_margins) return out;
 
-  const Array number = Array::full({}, fill, values.dtype(), values.device());
+  const Array number = Array::full({}, fill, values.dtype());
   const Shape corner = unravel(slice.offset, whole);
   StridedSlice rest(whole);  // what is still to be filled, and the slice itself
   for (int axis = 0; axis < whole.rank(); ++axis) {

@@ -2,8 +2,6 @@
 
 #include <cmath>
 
-#include "core/foreign.h"
-#include "core/kernels/indexing.h"
 #include "pullback/elementwise.h"
 
 namespace pullback {
@@ -40,29 +38,6 @@ void check_shape(const char* name, const Tensor& x, const Shape& expected,
       std::any_of(expected.begin(), expected.end(), [](int64_t n) { return n >= 0; });
   throw ValueError(name, " must be ", description, any_fixed ? text(", here [", lengths, "]") : "",
                    ", but is ", x, ".");
-}
-
-Array checked_indices(const char* name, const Tensor& indices, int64_t low, int64_t high) {
-  if (!is_integer(indices.dtype())) {
-    throw TypeError(name, " must be int32 or int64, but is ", indices, ". Convert it with astype.");
-  }
-  Array private_copy = unshared(indices.array());
-  int64_t offset = -1;  // of the first index that is out of range
-  if (indices.size() > 0) {
-    launch(indices.device(), kernel::FindOutOfRange{indices.dtype(), indices.size(), low, high,
-                                                    private_copy.data(), &offset});
-  }
-  if (offset < 0) return private_copy;
-
-  const int64_t value = indices.to_vector<int64_t>()[offset];
-  Shape position = indices.shape();
-  for (int axis = position.rank() - 1; axis >= 0; --axis) {
-    position[axis] = offset % indices.shape()[axis];
-    offset /= indices.shape()[axis];
-  }
-  throw IndexError(name, position.rank() > 0 ? to_text(position) : "", " is ", value,
-                   high < low ? ", but the axis that it picks from is empty."
-                              : text(", but must be from ", low, " to ", high, "."));
 }
 
 Device common_device(Tensors xs) {

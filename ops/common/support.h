@@ -27,10 +27,6 @@ inline constexpr int64_t any_length = -1;
 void check_shape(const char* name, const Tensor& x, const Shape& expected,
                  std::string_view description);
 
-/// Checks that `indices` are integers in [low, high], and returns them in memory that nobody else
-/// can change. It waits for their device.
-Array checked_indices(const char* name, const Tensor& indices, int64_t low, int64_t high);
-
 /// The device that the tensors are on, ignoring any that is `none`. Throws if they differ.
 Device common_device(Tensors xs);
 /// The shape that both broadcast to, by NumPy's rule. Throws if there is none.

@@ -1,12 +1,27 @@
 // Which runtime calls the back end makes. Only the emulation can count them.
-#include "core/backend.h"
 #include "tests/cpp/support.h"
-#include "tests/cuda/emulation/machine.h"
+#include "tests/cuda/emulation/controls.h"
 
 namespace pullback::test {
 namespace {
 
-using emulation::call_counts;
+EmulatedCounts call_counts() {
+  EmulatedCounts counts{};
+  emulated_counts(&counts);
+  return counts;
+}
+
+/// What `work` adds to one of the counts.
+int64_t count_of(int64_t EmulatedCounts::*count, const std::function<void()>& work) {
+  synchronize("cuda");
+  const EmulatedCounts before = call_counts();
+  work();
+  emulated_advance(default_stream);
+  return call_counts().*count - before.*count;
+}
+int64_t launches(const std::function<void()>& f) { return count_of(&EmulatedCounts::launches, f); }
+int64_t waits(const std::function<void()>& f) { return count_of(&EmulatedCounts::waits, f); }
+int64_t atomics(const std::function<void()>& f) { return count_of(&EmulatedCounts::atomics, f); }
 
 class Calls : public ::testing::Test {
  protected:
@@ -35,7 +50,7 @@ TEST_F(Calls, WarmTrainingStepNeitherAllocatesNorWaits) {
   step();
   step().item();
 
-  const emulation::CallCounts before = call_counts();
+  const EmulatedCounts before = call_counts();
   step();
   const Tensor loss = step();
   EXPECT_GT(call_counts().launches, before.launches + 100);
@@ -45,34 +60,72 @@ TEST_F(Calls, WarmTrainingStepNeitherAllocatesNorWaits) {
   EXPECT_EQ(call_counts().waits, before.waits + 1);
 }
 
-TEST_F(Calls, CheckingIndicesWaitsOnce) {
-  const Tensor logits = make({1, 2, 3, 4}, {2, 2}), target = make({1, 0}, {2}, DType::int64);
-  const int64_t waits = call_counts().waits;
-  cross_entropy(logits, target);
-  EXPECT_EQ(call_counts().waits, waits + 1);
+TEST_F(Calls, IndicesAreCheckedOnce) {
+  const Tensor logits = make({1, 2, 3, 4}, {2, 2}), target = make({1, -100}, {2}, DType::int64);
+  EXPECT_EQ(waits([&] { cross_entropy(logits, target); }), 1);
+  EXPECT_EQ(waits([&] { cross_entropy(logits, target); }), 0);
+  // That check says nothing of other ranges, or of the label that it ignored.
+  EXPECT_ERROR(IndexError, "target[0] is 1", cross_entropy(make({1, 2}, {2, 1}), target));
+  EXPECT_ERROR(IndexError, "target[1] is -100", cross_entropy(logits, target, {.ignore_index = 5}));
+  EXPECT_ERROR(IndexError, "indices[1] is -100", take(logits, target, 0));
+
+  const Tensor features = make({1, 2}, {1, 1, 2}), ids = make({1, 0}, {1, 2}, DType::int32);
+  EXPECT_EQ(waits([&] { flex_pooling(features, expand_dims(ids, 0)); }), 1);
+  EXPECT_EQ(waits([&] { flex_pooling(features, expand_dims(ids, 0)); }), 0);
 }
 
-TEST_F(Calls, HandOverOrdersOtherStreamsWithoutWaiting) {
-  const int64_t waits = call_counts().waits;
-  const auto waiting_after_hand_over = [](std::intptr_t stream) {
-    backend_for("cuda").make_stream_wait(0, stream);
-    return reinterpret_cast<std::intptr_t>(call_counts().waiting_stream);
+TEST_F(Calls, BorrowedIndicesAreCheckedEachTime) {
+  const Tensor features = make({1, 2}, {1, 1, 2}), owner = make({1, 0}, {1, 1, 2}, DType::int32);
+  const Tensor ids(Array::borrow(owner.array().data(), {1, 1, 2}, DType::int32, "cuda", nullptr));
+  for (int call = 0; call < 2; ++call) EXPECT_EQ(waits([&] { flex_pooling(features, ids); }), 1);
+}
+
+TEST_F(Calls, PlainNumbersTakeNoLaunch) {
+  const Tensor x = make({1, 2}, {2}), mask = x > 1, ids = make({7, 8}, {2}, DType::int32);
+  EXPECT_EQ(launches([&] { x * 2; }), 1);
+  EXPECT_EQ(launches([&] { 2 / x; }), 1);
+  EXPECT_EQ(launches([&] { less(x, 0); }), 1);
+  EXPECT_EQ(launches([&] { where(mask, 1.5, 0); }), 1);
+  EXPECT_EQ(launches([&] { remainder(ids, 3); }), 1);
+  EXPECT_EQ(waits([&] { remainder(ids, 3); }), 0);
+  const Vjp scaled = vjp([](const Tensor& a) { return 3 * a / 2 + 1; }, {x});
+  EXPECT_EQ(launches([&] { scaled.pull(x); }), 2);
+}
+
+TEST_F(Calls, OneProductIsNotBatched) {
+  const auto batched = [](const Tensor& x) {
+    return count_of(&EmulatedCounts::batched_products, [&] { matmul(x, x); });
   };
-  EXPECT_EQ(waiting_after_hand_over(2), 2);
-  EXPECT_EQ(waiting_after_hand_over(0x5000), 0x5000);
-  EXPECT_EQ(waiting_after_hand_over(-1), 0x5000);
-  EXPECT_EQ(waiting_after_hand_over(1), 0x5000);
-  EXPECT_EQ(call_counts().waits, waits);
+  EXPECT_EQ(batched(make({1, 2, 3, 4}, {2, 2})), 0);
+  EXPECT_EQ(batched(make({1, 2}, {2, 1, 1})), 1);
 }
 
-TEST_F(Calls, SecondDeviceLeavesTheCurrentOneAsItWas) {
-  const Tensor x = to(make({1, 2, 3, 4}, {2, 2}), "cuda:1");
-  EXPECT_TRUE(near(take(matmul(x, x), argmax(x, 1), 0), {15, 22, 15, 22}));
-  empty_cache();
-  int current = -1;
-  ASSERT_EQ(cudaGetDevice(&current), cudaSuccess);
-  EXPECT_EQ(current, 0);
-  EXPECT_ERROR(RuntimeError, "the last is cuda:1", to(x, "cuda:2"));
+TEST_F(Calls, SmoothWarpTakesFewerAtomicsThanOneFloatPass) {
+  Random random(0);
+  for (const Shape& size : {Shape{48, 70}, Shape{12, 17, 24}}) {
+    for (const DType dtype : {DType::float32, DType::float64}) {
+      const Tensor pixels = expand_dims(pixel_grid(size, dtype, "cuda"), 0);
+      const Tensor warp = pixels + 2 * sin(flip(pixels, -1) / 9);
+      const Tensor values = random.normal(Shape{1} + size + Shape{3}, dtype, "cuda");
+      const int64_t terms = values.size() << size.rank();
+      EXPECT_LE(atomics([&] { splat(values, warp, size); }), terms) << to_text(values);
+    }
+  }
+}
+
+TEST_F(Calls, GradientsOfPoolingTakeNoGlobalAtomics) {
+  Random random(0);
+  const Tensor x = random.normal({2, 3, 100}, DType::float32, "cuda"), ids = knn(x, 4).neighborhood;
+  const auto windows = [](const Tensor& a) { return sum(max_pool2d(a, 3, {Pair(1), 1})); };
+  const auto neighbors = [&](const Tensor& a) { return sum(flex_pooling(a, ids).output); };
+  EXPECT_EQ(atomics([&] { grad(windows)(x); }), 0);
+  EXPECT_EQ(atomics([&] { grad(neighbors)(x); }), 0);
+}
+
+TEST_F(Calls, GradientOfLrnIsOneLaunch) {
+  const Tensor x = ones({2, 3, 4, 5}, DType::float32, "cuda");
+  const Vjp recorded = vjp([](const Tensor& a) { return lrn(a); }, {x});
+  EXPECT_EQ(launches([&] { recorded.pull(x); }), 1);
 }
 
 TEST_F(Calls, EmulationIsNotListedAsAGpu) { EXPECT_EQ(devices(), std::vector<Device>{"cpu"}); }

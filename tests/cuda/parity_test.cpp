@@ -47,8 +47,9 @@ using Floats = ::testing::Types<float, double>;
 TYPED_TEST_SUITE(Parity, Floats);
 
 TYPED_TEST(Parity, MoreElementsThanAGridHasThreads) {
-  // An H100 gets 2.2 million: 64 blocks of 256 threads on each of 132 multiprocessors.
-  const Tensor x = this->normal({1201, 1, 7}), y = this->normal({301, 7});
+  // An H100 gets 2.2 million: 64 blocks of 256 threads on each of 132 multiprocessors. Each takes a
+  // pack, of which a row of 5 has at least two.
+  const Tensor x = this->normal({3801, 1, 5}), y = this->normal({301, 5});
   const auto f = [&](const Tensor& a) { return abs(a - to(y, a.device())); };
   this->expect_same(f, x);
 }
@@ -98,6 +99,7 @@ TYPED_TEST(Parity, CorrelationTiles) {
       {{2, 4, 23, 110}, {.patch_size = {4, 20}, .stride = {2, 3}, .dilation_patch = {3, 2}}},
       {{1, 2, 20, 75}, {.kernel_size = 3, .patch_size = 5, .stride = 2, .dilation_patch = 4}},
       {{1, 2, 5, 5}, {.patch_size = 3, .stride = INT32_MAX - 1, .dilation_patch = INT32_MAX}},
+      {{1, 2, 80, 5}, {.patch_size = {71, 1}}},
       {{70, 1, 2, 3}, {.patch_size = 3}}};
   for (const auto& c : cases) {
     SCOPED_TRACE(to_text(c.first));
@@ -170,7 +172,90 @@ TYPED_TEST(Parity, SamplingWithAnyNumberOfLanesPerPoint) {
                       {this->normal({1, 50, 50, 1}), this->pixels({1, 20'001, 2}, 50)});
 }
 
+TYPED_TEST(Parity, SmoothWarpsWithOutliers) {
+  // Most tiles add through a patch, and those that hold a far point do not.
+  for (const Shape& size : {Shape{70, 81}, Shape{11, 19, 21}}) {
+    const Tensor lattice = expand_dims(pixel_grid(size, dtype_of<TypeParam>), 0);
+    const Tensor far = this->normal(lattice.shape()) > 3.3;
+    const Tensor warp =
+        where(far, 60 - lattice, lattice + round(3 * sin(flip(lattice, -1) / 9))) + 0.3;
+    for (const int64_t channels : {1, 37}) {
+      SCOPED_TRACE(text(size, " with ", channels));
+      this->expect_parity([](const Tensor& a, const Tensor& w) { return resampler(a, w); },
+                          {this->normal(Shape{1} + size + Shape{channels}), warp});
+    }
+    const auto cubic = [](const Tensor& a, const Tensor& w) {
+      return grid_sample(a, w / 32 - 1, {Mode::bicubic, Padding::border});
+    };
+    this->expect_parity(cubic, {this->normal(Shape{1, 18} + size), warp});
+  }
+}
+
+TYPED_TEST(Parity, LrnTiles) {
+  // Several tiles along the channels and across them, and a window too wide for shared memory.
+  for (const Shape& shape : {Shape{2, 70, 9, 15}, {2, 600, 3}, {3, 2500, 1}}) {
+    for (const int64_t size : {1, 4, 9, 301}) {
+      SCOPED_TRACE(text(shape, " with ", size));
+      this->expect_parity([&](const Tensor& a) { return local_response_norm(a, size, {0.5}); },
+                          {this->normal(shape)});
+    }
+  }
+  this->expect_parity(
+      [](const Tensor& a) {
+        return lrn(a, {2, 2, 0.1, 0.5});
+      },
+      {this->normal({2, 9, 11, 96})});
+}
+
+TYPED_TEST(Parity, ArraysThatAreNotAlignedGiveTheSameBits) {
+  const Shape shape{2, 8, 4, 12};
+  const Tensor whole = to(this->normal({shape.elements() + 1}), "cuda");
+  const Tensor aligned = reshape(slice(whole, 0, 1), shape);
+  const Tensor shifted(Array::borrow(static_cast<const TypeParam*>(whole.array().data()) + 1, shape,
+                                     whole.dtype(), "cuda", nullptr));
+  const std::vector<Function> functions{[](const Tensor& a) { return a * a + 1; },
+                                        [](const Tensor& a) { return lrn(a); },
+                                        [](const Tensor& a) { return instance_norm(a); },
+                                        [](const Tensor& a) { return softmax(a, 1); },
+                                        [](const Tensor& a) {
+                                          return permute_dims(a, {0, 3, 2, 1});
+                                        }};
+  for (const Function& f : functions) EXPECT_TRUE(same_bits(f(shifted), f(aligned)));
+}
+
+TYPED_TEST(Parity, PlainNumbersOnEitherSide) {
+  const Tensor x = abs(this->normal({7})) + 0.5;
+  this->expect_parity(
+      [](const Tensor& a) {
+        return atan2(a, 2) + atan2(-3, a) + pow(2.5, a) + maximum(1, a) + minimum(a, 1) + 2 / a +
+               remainder(7.3, a) + where(a > 1, 2, a) + (4 - a) * 0.1;
+      },
+      {x});
+}
+
+TYPED_TEST(Parity, NearestPointsThatFloat32CannotTellApart) {
+  // Beside the 1, float32 drops the second coordinate's square. The other scales underflow and
+  // overflow it.
+  const Tensor cloud =
+      stack({ones({1, 200}, dtype_of<TypeParam>), this->normal({1, 200}) * 1e-5}, 1);
+  for (const double scale : {1.0, 1e-25, 1e25}) {
+    const auto nearest = [](const Tensor& p) { return knn(p, 5, p * 0).neighborhood; };
+    this->expect_same(nearest, cloud * scale);
+  }
+}
+
+TYPED_TEST(Parity, CloudTooLargeForSharedMemory) {
+  const Tensor ids = astype(this->random.integers({1, 3, 13'000}, 0, 13'000), DType::int32);
+  this->expect_parity([&](const Tensor& x) { return flex_pooling(x, to(ids, x.device())).output; },
+                      {this->normal({1, 5, 13'000})});
+}
+
 TYPED_TEST(Parity, AffineGrids) {
+  this->expect_parity(
+      [](const Tensor& t) {
+        return affine_grid(t, Shape{1, 1, 3, 2501});
+      },
+      {this->normal({1, 2, 3})});
   this->expect_parity(
       [](const Tensor& t) {
         return affine_grid(t, Shape{2, 1, 130, 141});
@@ -184,7 +269,8 @@ TYPED_TEST(Parity, AffineGrids) {
 }
 
 TYPED_TEST(Parity, ConvolutionInChunks) {
-  // The emulated GPU of these tests is small, so im2col takes a few images or rows at a time.
+  // These tests run with little PULLBACK_CONV_SCRATCH_MB, so im2col takes a few images or rows at a
+  // time.
   for (const Shape& shape : {Shape{7, 3, 40, 41}, {2, 3, 170, 150}}) {
     this->expect_parity(
         [](const Tensor& x, const Tensor& w) {

@@ -1,4 +1,5 @@
-// The precision and repeatability of the fixed-point scatter (backends/cuda/common/scatter.cuh).
+// The precision and repeatability of the fixed-point scatter
+// (backends/cuda/common/fixed_point.cuh).
 #include <limits>
 
 #include "tests/cpp/support.h"
@@ -6,13 +7,17 @@
 namespace pullback::test {
 namespace {
 
-/// The sum of each list, computed three times: as the gradient of three ops that scatter.
+/// The sum of each list, as the gradient of ops that scatter in global memory, in a patch and in a
+/// row of shared memory.
 std::vector<Tensor> scattered(const std::vector<Numbers>& lists, DType dtype) {
   Numbers terms, destinations;
   for (const Numbers& list : lists) {
     terms.insert(terms.end(), list.begin(), list.end());
     destinations.insert(destinations.end(), list.size(), static_cast<double>(&list - lists.data()));
   }
+  // Terms of 0 make the list long enough for the kernels that sum a row in shared memory.
+  terms.resize(std::max<size_t>(terms.size(), 32));
+  destinations.resize(terms.size());
   const int64_t size = std::ssize(lists), count = std::ssize(terms);
   const Tensor g = make(terms, {count}, dtype), ids = make(destinations, {count}, DType::int64);
   const auto pull = [&](const Function& f, const Shape& shape) {
@@ -22,7 +27,7 @@ std::vector<Tensor> scattered(const std::vector<Numbers>& lists, DType dtype) {
   };
   const Tensor warp = reshape(astype(stack({ids, ids * 0}, 1), dtype), {1, count, 2});
   const Tensor neighbors = reshape(ids, {1, 1, count});
-  return {pull([&](const Tensor& x) { return take(x, ids); }, {size}),
+  return {pull([&](const Tensor& x) { return take(x, ids); }, {1 << 14}),
           pull([&](const Tensor& x) { return resampler(x, warp); }, {1, 1, size, 1}),
           pull([&](const Tensor& x) { return flex_pooling(x, neighbors).output; }, {1, 1, count})};
 }
@@ -75,6 +80,16 @@ TYPED_TEST(Scatter, InfAndNanStayAtTheirDestinations) {
   this->expect_sums(
       {{1, inf, 2}, {-inf, max, -inf}, {inf, 1, -inf}, {1, nan}, {nan, inf}, {max, max}, {1, 2}},
       {inf, -inf, nan, nan, nan, inf, 3});
+}
+
+TYPED_TEST(Scatter, PatchesAndDirectAdditionGiveTheSameBits) {
+  const DType dtype = dtype_of<TypeParam>;
+  Random random(1);
+  const Tensor warp = reshape(pixel_grid({64, 64}, dtype, "cuda") * 1.1, {1, -1, 2});
+  const Tensor values = exp(8 * random.normal({1, 4096, 2}, dtype, "cuda"));
+  const Tensor order = random.permutation(4096, "cuda");  // which scatters every tile
+  EXPECT_TRUE(same_bits(splat(values, warp, {70, 70}),
+                        splat(take(values, order, 1), take(warp, order, 1), {70, 70})));
 }
 
 TYPED_TEST(Scatter, OrderOfTermsChangesNoBit) {

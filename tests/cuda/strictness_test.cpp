@@ -22,13 +22,15 @@ class Strictness : public ::testing::Test {
 
   static float read(const float* at) {
     float value = 0;
-    EXPECT_EQ(cudaMemcpy(&value, at, sizeof value, cudaMemcpyDeviceToHost), cudaSuccess);
+    cudaMemcpyAsync(&value, at, sizeof value, cudaMemcpyDeviceToHost, cudaStreamLegacy);
+    EXPECT_EQ(cudaDeviceSynchronize(), cudaSuccess);
     return value;
   }
 
-  /// "ok", or the emulation's error message.
+  /// Runs what a call has queued, and gives "ok" or the emulation's error message.
   static std::string outcome(bool ok) {
-    return ok ? "ok" : cudaGetErrorString(cudaErrorInvalidValue);
+    return ok && cudaDeviceSynchronize() == cudaSuccess ? "ok"
+                                                        : cudaGetErrorString(cudaErrorInvalidValue);
   }
 
   static std::string run(void (*kernel)(float*), float* data, unsigned blocks = 1,
@@ -170,13 +172,22 @@ TEST_F(Strictness, PinnedMemoryReusedTooEarly) {
   ASSERT_EQ(cudaMallocHost(&pinned, 4), cudaSuccess);
   ASSERT_EQ(cudaMemcpyAsync(out, pinned, 4, cudaMemcpyHostToDevice, cudaStreamLegacy), cudaSuccess);
   *static_cast<float*>(pinned) = 1;
-  EXPECT_EQ(outcome(cudaStreamSynchronize(cudaStreamLegacy) == cudaSuccess),
-            "pinned memory changed while a copy from it was queued");
+  EXPECT_EQ(read(out), 1) << "the copy must run late, and see the later value";
+}
+
+TEST_F(Strictness, StreamsAreNotOrderedUnasked) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  auto* side = reinterpret_cast<cudaStream_t>(emulated_stream(0));
+  cudaMemsetAsync(out, 0, sizeof(float), side);
+  float value = 0;
+  cudaMemcpyAsync(&value, out, sizeof value, cudaMemcpyDeviceToHost, cudaStreamLegacy);
+  ASSERT_EQ(cudaStreamSynchronize(cudaStreamLegacy), cudaSuccess);
+  EXPECT_TRUE(std::isnan(value));
 }
 
 TEST_F(Strictness, CublasArguments) {
   cublasHandle_t handle = nullptr;
-  ASSERT_EQ(cublasCreate(&handle), CUBLAS_STATUS_SUCCESS);
+  ASSERT_EQ(cublasCreate_v2(&handle), CUBLAS_STATUS_SUCCESS);
   const float one = 1, zero = 0, *in = allocate();
   // Two products of [4, 3] and [3, 2].
   const auto gemm = [&](cublasOperation_t op_a, int64_t lda, int64_t stride_c, const float* b) {

@@ -10,19 +10,35 @@ import pytest
 sys.path.append(str(Path(__file__).parents[2] / "build" / "python"))
 
 
+DEVICE = os.environ.get("PULLBACK_TEST_DEVICE", "cpu")
+IS_EMULATED = "emulation" in os.environ.get("PULLBACK_CUDA_BACKEND", "")
+
+# `./dev test cuda` runs one of these two. Neither has any meaning on another kind of device.
+collect_ignore = [] if IS_EMULATED else ["test_cuda_emulated.py"]
+if IS_EMULATED or DEVICE == "cpu":
+    collect_ignore.append("test_torch_on_gpu.py")
+
+
 @pytest.fixture
 def device():
     """The device under test: PULLBACK_TEST_DEVICE, or the CPU."""
-    return os.environ.get("PULLBACK_TEST_DEVICE", "cpu")
+    return DEVICE
+
+
+@pytest.fixture
+def torch_device(device):
+    """The same for PyTorch's tensors, which cannot lie on an emulated GPU."""
+    return device
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "device: uses the device under test")
+    config.addinivalue_line("markers", "torch_device: puts PyTorch's tensors on that device")
 
 
 def pytest_itemcollected(item):
-    if "device" in item.fixturenames:
-        item.add_marker("device")
+    for name in {"device", "torch_device"} & set(item.fixturenames):
+        item.add_marker(name)
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[2]
 NOT_OPS = {
     *("tensor", "from_dlpack", "save", "load"),
     *("devices", "device_name", "synchronize", "get_num_threads", "set_num_threads"),
-    *("live_bytes", "empty_cache"),
+    *("live_bytes", "empty_cache", "get_stream", "set_stream"),
     *("gradients", "grad", "value_and_grad", "vjp", "jvp", "jacobian", "no_grad", "custom_op"),
     *("is_recording", "gradcheck", "tape", "named", "detect_nan", "recompute"),
 }

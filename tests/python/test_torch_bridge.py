@@ -1,10 +1,8 @@
 """pullback.torch in eager mode: memory, layouts, threads, and `wrap`."""
 
-import contextlib
 import copy
 import gc
 import pickle
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,25 +12,21 @@ from torch_calls import CASES, each_case, with_gradients
 
 import pullback as pb
 import pullback.torch as pbt
-from pullback.torch._evaluation import ordered_with_pytorch
+from pullback.torch._evaluation import Gpus
 
 
 @pytest.fixture
-def place(device):
-    """PyTorch cannot use the memory of an emulated GPU."""
-    return device if device in pb.devices() and torch.cuda.is_available() else "cpu"
-
-
-@pytest.fixture
-def draw(place):
+def draw(torch_device):
     torch.manual_seed(0)
-    return lambda *shape: torch.rand(shape, dtype=torch.float64, device=place, requires_grad=True)
+    return lambda *shape: torch.rand(
+        shape, dtype=torch.float64, device=torch_device, requires_grad=True
+    )
 
 
 @each_case
-def test_first_and_second_derivatives(case, place):
+def test_first_and_second_derivatives(case, torch_device):
     torch.manual_seed(0)
-    xs = case.draw(batch=1, length=3, device=place)
+    xs = case.draw(batch=1, length=3, device=torch_device)
     assert torch.autograd.gradcheck(case.f, xs, fast_mode=True)
     assert torch.autograd.gradgradcheck(case.f, xs, fast_mode=True)
 
@@ -41,11 +35,13 @@ def test_every_op_has_a_case():
     assert {name for name in pbt.__all__ if name.islower()} - set(CASES) == {"wrap"}
 
 
-def test_ops_without_a_gradient(draw, place):
+def test_ops_without_a_gradient(draw, torch_device):
     ids, distances = pbt.knn(draw(1, 3, 5), k=2)
     assert (ids.dtype, ids[0, 0].tolist()) == (torch.int32, [0, 1, 2, 3, 4])
     assert not distances.requires_grad
-    grid = pbt.pixel_grid(torch.Size([1, 2]), dtype=torch.float64, device=torch.device(place))
+    grid = pbt.pixel_grid(
+        torch.Size([1, 2]), dtype=torch.float64, device=torch.device(torch_device)
+    )
     assert (grid.dtype, grid.tolist()) == (torch.float64, [[[0, 0], [1, 0]]])
 
 
@@ -224,11 +220,11 @@ def test_each_librarys_no_grad_is_its_own(draw):
     assert seen == [False, False, True] and pb.is_recording()
 
 
-def test_autocast(place):
-    layer = torch.nn.Conv2d(1, 2, 1, device=place)
-    grid = torch.zeros(1, 2, 2, 2, device=place, requires_grad=True)
-    with torch.autocast(place, torch.bfloat16):
-        features = layer(torch.rand(1, 1, 4, 4, device=place))
+def test_autocast(torch_device):
+    layer = torch.nn.Conv2d(1, 2, 1, device=torch_device)
+    grid = torch.zeros(1, 2, 2, 2, device=torch_device, requires_grad=True)
+    with torch.autocast(torch_device, torch.bfloat16):
+        features = layer(torch.rand(1, 1, 4, 4, device=torch_device))
         y = pbt.grid_sample(features, grid)
     assert (features.dtype, y.dtype) == (torch.bfloat16, torch.float32)
     torch.testing.assert_close(y, F.grid_sample(features.float(), grid, align_corners=False))
@@ -254,18 +250,14 @@ def test_hooks_that_keep_only_the_saved_values(draw):
     torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], x.cos())
 
 
-def test_a_side_stream_and_the_default_one_wait_for_each_other(monkeypatch):
-    order = []
-
-    def stream(name):
-        return SimpleNamespace(name=name, wait_stream=lambda s: order.append(f"{name}<{s.name}"))
-
-    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda: stream("side"))
-    monkeypatch.setattr(torch.cuda, "default_stream", lambda: stream("default"))
-    with ordered_with_pytorch([SimpleNamespace(is_cuda=True, device="cuda")]) as aside:
-        order.append("work")
-    assert aside and order == ["default<side", "work", "side<default", "default<side"]
+@pytest.mark.parametrize(
+    ("dtype", "shape"), [("bfloat16", [2, 3]), ("bool", [5]), ("int64", []), ("float32", [0, 3])]
+)
+def test_a_result_is_made_from_a_storage_without_being_a_view(dtype, shape, torch_device):
+    expected = torch.ones(shape, dtype=getattr(torch, dtype), device=torch_device)
+    found = Gpus.tensor(expected.clone().untyped_storage(), dtype, shape)
+    torch.testing.assert_close(found, expected)
+    assert found.is_contiguous() and found._base is None
 
 
 def test_the_sampler_module(draw):

@@ -109,7 +109,7 @@ each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def with_gradients(f, xs):
     """The result, and the gradients of a loss that weighs every element differently."""
     y = f(*xs)
-    weights = torch.arange(y.numel(), dtype=y.dtype).reshape(y.shape).cos()
+    weights = torch.arange(y.numel(), dtype=y.dtype, device=y.device).reshape(y.shape).cos()
     return y, torch.autograd.grad((y * weights).sum(), xs)
 
 

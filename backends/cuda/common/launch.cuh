@@ -18,6 +18,8 @@ inline constexpr unsigned full_warp_mask = 0xffffffff;
 inline constexpr int block_size = 256;
 /// Several times what a multiprocessor runs at once, so that the load evens out among them.
 inline constexpr int max_blocks_per_multiprocessor = 64;
+/// The shared memory that every supported GPU gives a block without being asked for more.
+inline constexpr size_t max_shared_bytes = 48 << 10;
 
 // ---- On the host ----
 
@@ -33,7 +35,7 @@ inline Grid grid_for(int64_t items) {
   return {ceil_div(items, threads), static_cast<int>(threads)};
 }
 
-/// Queues `kernel` on the legacy default stream. It may get fewer blocks than `grid` asks for.
+/// Queues `kernel` on the current stream. It may get fewer blocks than `grid` asks for.
 template <class... Parameters>
 void launch_kernel(void (*kernel)(Parameters...), Grid grid,
                    const std::type_identity_t<Parameters>&... arguments) {
@@ -42,7 +44,7 @@ void launch_kernel(void (*kernel)(Parameters...), Grid grid,
   config.gridDim = dim3(std::min(grid.blocks, max_blocks));
   config.blockDim = dim3(grid.threads);
   config.dynamicSmemBytes = grid.shared_bytes;
-  config.stream = cudaStreamLegacy;
+  config.stream = current_stream();
   cudaError_t status = cudaLaunchKernelEx(&config, kernel, arguments...);
   // The first launch of a kernel loads its code, which takes device memory.
   if (status == cudaErrorMemoryAllocation) {
@@ -74,12 +76,23 @@ PULLBACK_INLINE T* as(void* data) {
   return static_cast<T*>(data);
 }
 
-/// Stands in for `std::min`, which device code cannot call.
+// These stand in for `std::min` and `std::max`, which device code cannot call.
+PULLBACK_INLINE int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
 PULLBACK_INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 
 PULLBACK_INLINE bool in_bounds(int64_t index, int64_t size) { return index >= 0 && index < size; }
 
 // ---- On the device ----
+
+/// `values[index]`, chosen by comparisons. Plain indexing by a variable would move the array from
+/// registers to memory.
+template <class T, int Size>
+__device__ __forceinline__ T element(const T (&values)[Size], int index) {
+  T chosen = values[0];
+#pragma unroll
+  for (int i = 1; i < Size; ++i) chosen = index == i ? values[i] : chosen;
+  return chosen;
+}
 
 /// The integers `current`, `current + step`, ... below `limit`. It is its own iterator.
 struct StridedRange {

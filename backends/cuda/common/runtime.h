@@ -1,8 +1,7 @@
-// What the host side of a kernel needs: checked calls, the GPU in use, scratch memory and cuBLAS.
+// What the host side of a kernel needs: the GPU in use, scratch memory and cuBLAS.
 #pragma once
 
-#include <cuda_runtime.h>
-
+#include "backends/cuda/common/gpu.h"
 #include "core/backend.h"
 #include "core/elements.h"
 #include "pullback/array.h"
@@ -11,24 +10,12 @@ namespace pullback::cuda {
 
 using namespace kernel;
 
-/// Throws a MemoryError or a RuntimeError unless `status` is success. `what` names the call.
-void check(cudaError_t status, const char* what);
+inline void fill_with_zeros(void* data, int64_t bytes) {
+  check(cudaMemsetAsync(data, 0, bytes, current_stream()), "cudaMemsetAsync");
+}
 
-struct Gpu {
-  int index;
-  int64_t multiprocessors, bytes;
-};
-
-/// The GPU on which this thread's kernels run.
-const Gpu& current_gpu();
-inline Device current_device() { return Device::cuda(current_gpu().index); }
-
-/// Waits for the work queued so far, and then copies.
-void copy_to_host(void* to_host, const void* from, int64_t bytes);
-void fill_with_zeros(void* data, int64_t bytes);
-
-/// Uninitialised device memory from the buffer cache. It may be destroyed while queued kernels
-/// still use it, because whoever gets the buffer next queues their work behind those kernels.
+/// Uninitialised device memory, from the buffer cache or a `Lender`. It may be destroyed while
+/// queued kernels still use it, because whoever gets it next queues their work behind those.
 template <class T>
 class Scratch {
  public:

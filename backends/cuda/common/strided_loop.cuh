@@ -17,21 +17,28 @@ class StridedLoop {
 
   struct Offsets {
     int64_t at[Operands];
+    int64_t last_index;  // along the last axis
   };
-  __device__ Offsets offsets(int64_t flat) const {
-    Offsets result{};
+  __device__ __forceinline__ Offsets offsets(int64_t flat) const {
+    return size <= max_small_size ? offsets_as(static_cast<unsigned>(flat)) : offsets_as(flat);
+  }
+
+  int64_t size;
+
+ private:
+  template <class Index>
+  __device__ __forceinline__ Offsets offsets_as(Index flat) const {
+    Offsets result{.at = {}, .last_index = flat};
 #pragma unroll 1
     for (int axis = rank_ - 1; axis > 0; --axis) {
       const int64_t index = lengths_[axis].divide_in_place(flat);
+      if (axis == rank_ - 1) result.last_index = index;
       for (int i = 0; i < Operands; ++i) result.at[i] += index * strides_[axis][i];
     }
     for (int i = 0; i < Operands; ++i) result.at[i] += flat * strides_[0][i];
     return result;
   }
 
-  int64_t size;
-
- private:
   int rank_;
   FastDivisor lengths_[max_rank];
   int64_t strides_[max_rank][Operands] = {};

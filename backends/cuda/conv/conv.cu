@@ -4,15 +4,13 @@
 // each input channel and tap. That matrix is large, so it is built for a chunk at a time. For a
 // pointwise convolution, which has one tap, no stride and no padding, the image is that matrix.
 #include "backends/cuda/conv/conv.cuh"
+#include "core/environment.h"
 #include "core/kernels/movement.h"
 #include "core/kernels/reduce.h"
 
 namespace pullback::cuda {
 namespace {
 
-/// A chunk's scratch arrays take about 1/256 of the GPU's memory. A larger chunk would make fewer
-/// and larger products, but leave less room for the user's tensors.
-constexpr int64_t scratch_memory_divisor = 256;
 /// With this many pairs of channels in a group or fewer, a product fills too little of cuBLAS's
 /// tiles to pay for the im2col copy.
 constexpr int64_t max_direct_channel_pairs = 64;
@@ -251,13 +249,21 @@ void run_chunk(const Conv& k, const Chunk& chunk) {
   }
 }
 
+/// A chunk's scratch arrays take about 1/256 of the GPU's memory. A larger chunk would make fewer
+/// and larger products, but leave less room for the user's tensors.
+int64_t scratch_bytes() {
+  constexpr int64_t memory_divisor = 256;
+  static const auto megabytes = environment_number("PULLBACK_CONV_SCRATCH_MB", 1, 1 << 20);
+  return megabytes ? int64_t{*megabytes} << 20 : current_gpu().bytes / memory_divisor;
+}
+
 template <class T>
 void convolve_in_chunks(const Conv& k, const Windows& windows) {
   if (k.arrays.missing == Missing::first && k.bias == nullptr) {
     fill_with_zeros(k.arrays.result,
                     k.batch * k.groups * k.in_channels * windows.pixels * sizeof(T));
   }
-  const int64_t budget = current_gpu().bytes / scratch_memory_divisor / item_size(k.arrays.dtype);
+  const int64_t budget = scratch_bytes() / item_size(k.arrays.dtype);
   const int64_t per_position = k.groups * (k.in_channels * windows.taps + k.out_channels);
   const int64_t rows = std::max<int64_t>(budget / per_position / k.x.out, 1);
   const int64_t slices = std::max<int64_t>(rows / k.y.out, 1);

@@ -27,7 +27,9 @@ struct TiledAxis {
       : axis(axis),
         period(std::lcm(axis.stride, axis.shift_step)),
         position_step(period / axis.stride),
-        shift_step(period / axis.shift_step) {
+        shift_step(period / axis.shift_step),
+        by_position_step(position_step),
+        by_shift_step(shift_step) {
     const int64_t shifts_per_phase = ceil_div(axis.count, shift_step);
     const int64_t positions_per_phase = ceil_div(axis.positions, position_step);
     const int64_t shift_tiles = ceil_div(shifts_per_phase, tile_shifts);
@@ -42,12 +44,15 @@ struct TiledAxis {
     const int64_t position = position_phase + position_tile * positions * position_step;
     const int64_t shift = shift_phase + shift_tile * shifts * shift_step;
     const int64_t start_a = axis.origin + position * axis.stride;
+    const auto how_many = [](int64_t left, const FastDivisor& step, int most) {
+      return static_cast<int>(left > 0 ? smaller(step.quotient(left - 1) + 1, most) : 0);
+    };
     return {position,
             shift,
             start_a,
             start_a + axis.first_shift + shift * axis.shift_step,
-            static_cast<int>(inside(position, position_step, positions, axis.positions).size()),
-            static_cast<int>(inside(shift, shift_step, shifts, axis.count).size())};
+            how_many(axis.positions - position, by_position_step, positions),
+            how_many(axis.count - shift, by_shift_step, shifts)};
   }
 
   /// The tile's pixel number `m` in one image, or -1 if that is outside the tile or the image.
@@ -59,141 +64,199 @@ struct TiledAxis {
 
   Shifts axis;
   int64_t period, position_step, shift_step;
+  FastDivisor by_position_step, by_shift_step;
   int shifts, positions;  // in a full tile
   IndexSpace<4> tiles{1, 1, 1, 1};
 };
 
+/// Each thread copies this many pixels of a tile to shared memory. A tile of 9 by 9 shifts has 536.
+constexpr int thread_slots = 3, tile_slots = thread_slots * block_size;
+
 /// A block computes one tile, and each thread one row, one vertical shift and `thread_columns`
-/// columns of it. Shared memory holds a few channels at a time: for each, the tile's rows of image
-/// a, and then those of image b with their halo.
+/// columns of it. Shared memory holds one stage of a few channels: for each, the tile's rows of
+/// image a, and then those of image b with their halo.
 template <class T>
 struct ForwardPlan {
-  /// With these limits, a tile fits in the 48 kB of shared memory that every GPU gives a block.
-  static constexpr int max_rows = 16, shared_bytes_per_pixel = 32;
-  static constexpr int shared_channels = shared_bytes_per_pixel / sizeof(T);
+  /// More channels would share a stage's barriers, but take too many registers to load.
+  static constexpr int stage_channels = 24 / sizeof(T);
 
   explicit ForwardPlan(const Correlate& k)
-      : y(k.y, [](int shifts) { return smaller(block_size / column_groups / shifts, max_rows); }),
+      : y(k.y, max_rows),
         x(k.x, [](int) { return tile_columns; }),
         tiles(k.batch, y.tiles.size, x.tiles.size),
+        by_shifts(y.shifts),
         channels(k.channels),
+        plane(k.y.size * k.x.size),
         slots_of_a(y.positions * tile_columns),
-        slots(slots_of_a + (y.positions + y.shifts - 1) * tile_columns_with_halo),
         scale(static_cast<T>(k.scale)) {}
 
-  Grid grid() const {
-    const int64_t active_threads = int64_t{column_groups} * y.positions * y.shifts;
-    return {tiles.size, grid_for(active_threads).threads, sizeof(T) * shared_channels * slots};
+  /// As many rows as have threads to compute them, and slots to hold them.
+  static int64_t max_rows(int shifts) {
+    const int halo_slots = (shifts - 1) * tile_columns_with_halo;
+    return smaller(block_size / column_groups / shifts,
+                   (tile_slots - halo_slots) / (tile_columns + tile_columns_with_halo));
+  }
+
+  /// The row and the vertical shift of each `column_groups` adjacent threads.
+  struct Line {
+    int row, u;
+  };
+  __device__ Line line(unsigned number) const {
+    const auto u = static_cast<int>(by_shifts.divide_in_place(number));
+    return {static_cast<int>(number), u};
   }
 
   TiledAxis y, x;
   IndexSpace<3> tiles;  // [batch, tiles along y, tiles along x]
-  int64_t channels;
-  int slots_of_a, slots;  // elements of shared memory per channel: for image a, and for both
+  FastDivisor by_shifts;
+  int64_t channels, plane;
+  int slots_of_a;
   T scale;
 };
 
-/// Copies a tile to shared memory, from the channel at which `a` and `b` point. Pixels outside the
-/// image, and channels past `channels_left`, become 0.
+/// A thread's part in copying the stages of one tile to shared memory.
 template <class T>
-__device__ __forceinline__ void load_tile(const ForwardPlan<T>& plan, const TileExtent& rows,
-                                          const TileExtent& columns, const T* a, const T* b,
-                                          int64_t channels_left) {
-  const int64_t width = plan.x.axis.size, plane = plan.y.axis.size * width;
-  for (int slot = threadIdx.x; slot < plan.slots; slot += blockDim.x) {
-    const bool is_b = slot >= plan.slots_of_a;
-    const int slot_in_b = slot - plan.slots_of_a;
-    const int row = is_b ? slot_in_b / tile_columns_with_halo : slot / tile_columns;
-    const int column = is_b ? slot_in_b % tile_columns_with_halo : slot % tile_columns;
-    // No active thread reads the columns past these.
-    if (column >= columns.positions + thread_columns - 1 + (is_b ? tile_shifts - 1 : 0)) continue;
-    const Image image = is_b ? Image::b : Image::a;
-    const int64_t y = plan.y.pixel(rows, image, row), x = plan.x.pixel(columns, image, column);
-    T values[ForwardPlan<T>::shared_channels];
+struct Loader {
+  static constexpr int channels = ForwardPlan<T>::stage_channels;
+
+  /// A slot outside the image reads the first pixel. `store_sums` discards what comes of it.
+  __device__ __forceinline__ Loader(const ForwardPlan<T>& plan, const TileExtent& rows,
+                                    const TileExtent& columns, const T* a, const T* b) {
 #pragma unroll
-    for (int c = 0; c < plan.shared_channels; ++c) {
-      const bool exists = y >= 0 && x >= 0 && c < channels_left;
-      values[c] = exists ? (is_b ? b : a)[c * plane + y * width + x] : 0;
-    }
-#pragma unroll
-    for (int c = 0; c < plan.shared_channels; ++c) {
-      shared_memory<T>()[c * plan.slots + slot] = values[c];
+    for (int i = 0; i < thread_slots; ++i) {
+      const int slot = i * block_size + static_cast<int>(threadIdx.x);
+      const int slot_in_b = slot - plan.slots_of_a;
+      const bool is_b = slot_in_b >= 0;
+      const int row = is_b ? slot_in_b / tile_columns_with_halo : slot / tile_columns;
+      const int column = is_b ? slot_in_b % tile_columns_with_halo : slot % tile_columns;
+      const Image image = is_b ? Image::b : Image::a;
+      const int64_t y = plan.y.pixel(rows, image, row), x = plan.x.pixel(columns, image, column);
+      pixels[i] = (is_b ? b : a) + (y >= 0 && x >= 0 ? y * plan.x.axis.size + x : 0);
     }
   }
-}
 
-/// Writes one thread's sums to the volume of image `n`. `u` is its vertical shift within the tile.
+  /// Loads the next `count` channels. The rest of the stage stays as it was.
+  __device__ __forceinline__ void load(int64_t plane, int count = channels) {
+#pragma unroll
+    for (int c = 0; c < channels; ++c) {
+#pragma unroll
+      for (int i = 0; i < thread_slots; ++i) {
+        if (c < count) values[c][i] = *offset_by(pixels[i], plane * c * sizeof(T));
+      }
+    }
+#pragma unroll
+    for (const T*& pixel : pixels) pixel = offset_by(pixel, plane * count * sizeof(T));
+  }
+
+  __device__ __forceinline__ void store() const {
+#pragma unroll
+    for (int c = 0; c < channels; ++c) {
+#pragma unroll
+      for (int i = 0; i < thread_slots; ++i) {
+        shared_memory<T>()[c * tile_slots + i * block_size + threadIdx.x] = values[c][i];
+      }
+    }
+  }
+
+  const T* pixels[thread_slots];
+  T values[channels][thread_slots] = {};
+};
+
+template <class T>
+using Sums = Pack<T, thread_columns>[tile_shifts];
+
+/// Writes a warp's sums to the volume of image `n`. They pass through shared memory, after which
+/// each lane has one column of the warp's lines, so that a store covers adjacent positions.
 template <class T>
 __device__ __forceinline__ void store_sums(const ForwardPlan<T>& plan, const TileExtent& rows,
-                                           const TileExtent& columns, int64_t n, int row, int u,
-                                           int column, const T (&sums)[tile_shifts][thread_columns],
-                                           T* volume) {
+                                           const TileExtent& columns, int64_t n,
+                                           const Sums<T>& sums, T* volume) {
+  constexpr int warp_lines = warp_size / column_groups;
   const TiledAxis &y = plan.y, &x = plan.x;
-  // A pair with one pixel outside must give 0, but its sum is NaN if the other pixel is inf. Bit m
-  // of these masks is set if the thread's column m is inside that image.
-  unsigned inside_a = 0, inside_b = 0;
-  if (y.pixel(rows, Image::a, row) >= 0 && y.pixel(rows, Image::b, row + u) >= 0) {
+  const int column = threadIdx.x % warp_size, first_line = threadIdx.x / warp_size * warp_lines;
+  const int64_t plane = y.axis.positions * x.axis.positions;
+  // A pair with a pixel outside its image gives 0. Bit v is set if shift v has both columns inside.
+  unsigned columns_inside = 0;
+  if (x.pixel(columns, Image::a, column) >= 0) {
 #pragma unroll 1
-    for (int m = 0; m < thread_columns_with_halo; ++m) {
-      inside_a |= (x.pixel(columns, Image::a, column + m) >= 0 ? 1U : 0U) << m;
-      inside_b |= (x.pixel(columns, Image::b, column + m) >= 0 ? 1U : 0U) << m;
+    for (int v = 0; v < columns.shifts; ++v) {
+      columns_inside |= (x.pixel(columns, Image::b, column + v) >= 0 ? 1U : 0U) << v;
     }
   }
-  const int64_t plane = y.axis.positions * x.axis.positions;
-  const int64_t shift_y = rows.first_shift + u * y.shift_step;
-  const int64_t first_plane = (n * y.axis.count + shift_y) * x.axis.count + columns.first_shift;
-  const int64_t i = rows.first_position + row * y.position_step;
-  const int64_t j = columns.first_position + column * x.position_step;
-  const int64_t first = first_plane * plane + i * x.axis.positions + j;
+  T* targets[warp_lines];
+  unsigned inside[warp_lines];
+#pragma unroll
+  for (int i = 0; i < warp_lines; ++i) {
+    const auto [row, u] = plan.line(first_line + i);
+    const bool exists = row < rows.positions && u < rows.shifts && column < columns.positions;
+    const int64_t shift_y = rows.first_shift + u * y.shift_step;
+    const int64_t first_plane = (n * y.axis.count + shift_y) * x.axis.count + columns.first_shift;
+    const int64_t position = (rows.first_position + row * y.position_step) * x.axis.positions +
+                             columns.first_position + column * x.position_step;
+    targets[i] = exists ? volume + first_plane * plane + position : nullptr;
+    const bool rows_inside =
+        y.pixel(rows, Image::a, row) >= 0 && y.pixel(rows, Image::b, row + u) >= 0;
+    inside[i] = rows_inside ? columns_inside : 0;
+  }
 #pragma unroll
   for (int v = 0; v < tile_shifts; ++v) {
+    if (v >= columns.shifts) break;
+    sums[v].store_aligned(shared_memory<T>() + threadIdx.x * thread_columns);
+    __syncwarp();
 #pragma unroll
-    for (int m = 0; m < thread_columns; ++m) {
-      if (v >= columns.shifts || column + m >= columns.positions) continue;
-      const bool both_inside = (inside_a >> m & inside_b >> (m + v) & 1) != 0;
-      volume[first + v * x.shift_step * plane + m * x.position_step] =
-          both_inside ? plan.scale * sums[v][m] : 0;
+    for (int i = 0; i < warp_lines; ++i) {
+      if (targets[i] == nullptr) continue;
+      const T sum = shared_memory<T>()[(first_line + i) * tile_columns + column];
+      targets[i][v * x.shift_step * plane] = (inside[i] >> v & 1) != 0 ? plan.scale * sum : 0;
     }
+    __syncwarp();
   }
 }
 
 template <class T>
-__global__ void correlate(const __grid_constant__ ForwardPlan<T> plan, const T* __restrict__ a,
-                          const T* __restrict__ b, T* __restrict__ volume) {
+__global__ void __launch_bounds__(block_size, sizeof(T) == 4 ? 2 : 1)
+    correlate(const __grid_constant__ ForwardPlan<T> plan, const T* __restrict__ a,
+              const T* __restrict__ b, T* __restrict__ volume) {
   const int column = threadIdx.x % column_groups * thread_columns;
-  const int row_and_shift = threadIdx.x / column_groups;
-  const int row = row_and_shift / plan.y.shifts, u = row_and_shift % plan.y.shifts;
-  const int slot_a = row * tile_columns + column;
-  const int slot_b = plan.slots_of_a + (row + u) * tile_columns_with_halo + column;
-  const int64_t plane = plan.y.axis.size * plan.x.axis.size;
+  const auto [row, u] = plan.line(threadIdx.x / column_groups);
+  const T* row_of_a = shared_memory<T>() + row * tile_columns + column;
+  const T* row_of_b =
+      shared_memory<T>() + plan.slots_of_a + (row + u) * tile_columns_with_halo + column;
 
   for (const int64_t tile : tiles_of_block(plan.tiles.size)) {
     const auto [n, tile_y, tile_x] = plan.tiles.unravel(tile).at;
     const TileExtent rows = plan.y.extent(tile_y), columns = plan.x.extent(tile_x);
     const bool active = row < rows.positions && u < rows.shifts && column < columns.positions;
-    T sums[tile_shifts][thread_columns] = {};
-    for (int64_t channel = 0; channel < plan.channels; channel += plan.shared_channels) {
-      const int64_t offset = (n * plan.channels + channel) * plane;
-      const int64_t channels_left = plan.channels - channel;
-      load_tile(plan, rows, columns, a + offset, b + offset, channels_left);
+    const int64_t image = n * plan.channels * plan.plane;
+    Loader<T> loader(plan, rows, columns, a + image, b + image);
+    // The first stage takes the odd channels, and zeros, so that the loop has only whole stages.
+    const int odd_channels = static_cast<int>((plan.channels - 1) % plan.stage_channels) + 1;
+    loader.load(plan.plane, odd_channels);
+
+    Sums<T> sums = {};
+#pragma unroll 1
+    for (int64_t left = plan.channels - odd_channels; left >= 0; left -= plan.stage_channels) {
       __syncthreads();
-      const int count = active ? static_cast<int>(smaller(channels_left, plan.shared_channels)) : 0;
-#pragma unroll 2
-      for (int c = 0; c < count; ++c) {
-        const T* shared = shared_memory<T>() + c * plan.slots;
-        const auto from_a = Vector<T, thread_columns>::load(shared + slot_a);
-        const auto from_b = Vector<T, thread_columns_with_halo>::load(shared + slot_b);
+      loader.store();
+      __syncthreads();
+      if (left > 0) loader.load(plan.plane);
+      if (!active) continue;
+#pragma unroll
+      for (int c = 0; c < plan.stage_channels; ++c) {
+        const auto from_a = Pack<T, thread_columns>::load_aligned(row_of_a + c * tile_slots);
+        const auto from_b =
+            Pack<T, thread_columns_with_halo>::load_aligned(row_of_b + c * tile_slots);
 #pragma unroll
         for (int v = 0; v < tile_shifts; ++v) {
 #pragma unroll
           for (int m = 0; m < thread_columns; ++m) {
-            sums[v][m] = std::fma(from_a.at[m], from_b.at[m + v], sums[v][m]);
+            sums[v].at[m] = std::fma(from_a.at[m], from_b.at[m + v], sums[v].at[m]);
           }
         }
       }
-      __syncthreads();
     }
-    if (active) store_sums(plan, rows, columns, n, row, u, column, sums, volume);
+    __syncthreads();
+    store_sums(plan, rows, columns, n, sums, volume);
   }
 }
 
@@ -201,7 +264,8 @@ template <class T>
 void run_planar(const Correlate& k) {
   if (k.arrays.missing != Missing::output) return correlation_gradient(k);
   const ForwardPlan<T> plan(k);
-  launch_kernel(correlate<T>, plan.grid(), plan, as<T>(k.arrays.first), as<T>(k.arrays.second),
+  const Grid grid{plan.tiles.size, block_size, sizeof(T) * plan.stage_channels * tile_slots};
+  launch_kernel(correlate<T>, grid, plan, as<T>(k.arrays.first), as<T>(k.arrays.second),
                 as<T>(k.arrays.result));
 }
 

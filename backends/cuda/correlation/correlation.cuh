@@ -4,9 +4,12 @@
 // between positions and the step between shifts. Among those pixels, position m and shift v pair
 // column m of the first image with column m + v of the second, whatever the strides are. A thread
 // takes 4 columns and 9 shifts, and so makes 36 products from 4 + 12 values of shared memory.
+//
+// Both kernels load the next stage into registers before they multiply the present one, so that the
+// loads are in flight meanwhile. All addresses but one running offset are found once for each tile.
 #pragma once
 
-#include "backends/cuda/common/launch.cuh"
+#include "backends/cuda/common/pack.cuh"
 #include "core/kernels/correlation.h"
 
 namespace pullback::cuda {
@@ -19,12 +22,12 @@ inline constexpr int column_groups = 8, tile_columns = thread_columns * column_g
 inline constexpr int thread_columns_with_halo = thread_columns + tile_shifts - 1;
 inline constexpr int tile_columns_with_halo = tile_columns + tile_shifts - 1;
 
-/// Adjacent values of shared memory, which are read with 16-byte loads.
-template <class T, int Count>
-struct alignas(16) Vector {
-  T at[Count];
-  __device__ static Vector load(const T* first) { return *reinterpret_cast<const Vector*>(first); }
-};
+/// A step in bytes takes two instructions. For one in elements the compiler would keep an index,
+/// and take twice as many to scale it and add it to the array's start.
+template <class T>
+__device__ __forceinline__ const T* offset_by(const T* pointer, int64_t bytes) {
+  return reinterpret_cast<const T*>(reinterpret_cast<const char*>(pointer) + bytes);
+}
 
 /// Computes the gradient of the first or second image, for planar arrays and no window.
 void correlation_gradient(const Correlate& k);

@@ -26,12 +26,19 @@ struct TiledAxis {
         shift_stride(shift_stride),
         position_stride(position_stride),
         stride(axis.stride),
+        by_step(step),
         tile_length(tile_length),
         tiles(ceil_div(ceil_div(axis.size, step), tile_length), smaller(step, axis.size)) {}
 
   __device__ int64_t first_pixel(int64_t tile) const {
     const auto [index, phase] = tiles.unravel(tile).at;
     return phase + index * tile_length * step;
+  }
+
+  /// Those i below `count` for which `first + i * step` is a pixel.
+  __device__ Range steps_inside(int64_t first, int64_t count) const {
+    const int64_t end = first < axis.size ? by_step.quotient(axis.size - 1 - first) + 1 : 0;
+    return {first < 0 ? by_step.quotient(step - 1 - first) : 0, smaller(end, count)};
   }
 
   /// The output position that reads a pixel of the first image, or -1 if none does.
@@ -60,157 +67,238 @@ struct TiledAxis {
   bool of_second;  // whether this is the gradient of the second image
   int64_t step, first_tap;
   int64_t shift_stride, position_stride;  // within the cotangent
-  FastDivisor stride;
+  FastDivisor stride, by_step;
   int tile_length;
   IndexSpace<2> tiles;
 };
 
+template <class T>
 struct GradientPlan {
   TiledAxis y, x;
-  IndexSpace<4> tiles;            // [batch, tiles of channels, tiles along y, tiles along x]
-  int64_t channels, volume_size;  // the latter is the size of one image's cotangent
-  double scale;
+  IndexSpace<4> tiles;                   // [batch, tiles of channels, tiles along y, tiles along x]
+  int64_t channels, plane, volume_size;  // the last is the size of one image's cotangent
+  int64_t row_bytes, column_bytes;  // between stages, and between the columns that a thread loads
+  T scale;
 };
 
-/// One row of the other image, and the cotangent that weights it for each row of the tile.
+/// Where a tile lies.
+struct Tile {
+  int64_t top, left;
+  int channels;
+  int64_t first_plane, first_weight;  // offsets in the images, and in the cotangent
+};
+
+/// A stage is one row of the other image, and the cotangent that weights it for each row of the
+/// tile, which meets it at a different vertical tap.
 template <class T>
-struct SharedTile {
+struct Shared {
   T weights[tile_rows][tile_shifts][tile_columns];
   T other[tile_channels][tile_columns_with_halo];
+  /// For a run of stages, each row's part of its weights' offset, or -1 if the rows are no pair.
+  int64_t y_offsets[tile_rows][threads_per_row];
 };
 
-/// Copies one row of the other image to shared memory. `x` is the first column that this thread
-/// loads, and bit m of `can_pair` is set if its mth is part of a pair. The others become 0.
+/// A thread's part in copying the stages of one tile, for 9 horizontal taps, to shared memory.
 template <class T>
-__device__ __forceinline__ void load_row(const GradientPlan& plan, const T* row,
-                                         int64_t channels_left, int64_t x, unsigned can_pair) {
-  const int64_t plane = plan.y.axis.size * plan.x.axis.size;
+struct Loader {
+  /// To load a row's weights, each lane takes a column, and each warp every other tap.
+  static constexpr int warps_per_row = threads_per_row / tile_columns;
+  static constexpr int loaded_taps = (tile_shifts + warps_per_row - 1) / warps_per_row;
+  static constexpr int channel_step = block_size / column_groups;
+  static constexpr int loaded_channels = tile_channels / channel_step;
+
+  __device__ __forceinline__ Loader(const GradientPlan<T>& plan, const Tile& tile, int64_t tap,
+                                    const T* row_of_other, const T* cotangent) {
 #pragma unroll
-  for (int first = 0; first < tile_channels; first += block_size / column_groups) {
-    const int c = first + threadIdx.x / column_groups;
-    if (c >= channels_left) continue;
+    for (int i = 0; i < loaded_taps; ++i) {
+      const int64_t x = tile.left + threadIdx.x % tile_columns * plan.x.step;
+      const int64_t offset =
+          own_tap(i) < tile_shifts ? plan.x.weight_offset(x, tap + own_tap(i)) : -1;
+      weight_sources[i] = cotangent + tile.first_weight + offset;
+      has_weight |= (offset >= 0 ? 1U : 0U) << i;
+    }
+    const int64_t first_x = tile.left + plan.x.first_tap + (tap + own_column()) * plan.x.step;
 #pragma unroll
     for (int m = 0; m < loaded_columns; ++m) {
-      shared_memory<SharedTile<T>>()->other[c][m * column_groups + threadIdx.x % column_groups] =
-          (can_pair >> m & 1) != 0 ? row[c * plane + x + m * plan.x.step * column_groups] : 0;
+      can_pair |= (plan.x.other_can_pair(first_x + m * plan.x.step * column_groups) ? 1U : 0U) << m;
+    }
+#pragma unroll
+    for (int c = 0; c < loaded_channels; ++c) {
+      // Channels past the last repeat it, and their sums are not stored.
+      const int64_t channel = smaller(own_channel(c), tile.channels - 1);
+      pixel_sources[c] = row_of_other + channel * plan.plane + first_x;
     }
   }
-}
 
-/// Adds the row that is in shared memory to this thread's sums, once for each horizontal tap.
+  __device__ static int own_tap(int i) {
+    return i * warps_per_row + threadIdx.x / tile_columns % warps_per_row;
+  }
+  __device__ static int own_channel(int c) {
+    return c * channel_step + threadIdx.x / column_groups;
+  }
+  __device__ static int own_column() { return threadIdx.x % column_groups; }
+
+  /// Moves down the other image by `row_bytes`, and loads that stage. What is part of no pair is
+  /// never loaded, and so stays 0.
+  __device__ __forceinline__ void load(int64_t row_bytes, int64_t column_bytes, int64_t y_offset) {
+#pragma unroll
+    for (int c = 0; c < loaded_channels; ++c) {
+      const T* pixel = pixel_sources[c] = offset_by(pixel_sources[c], row_bytes);
+#pragma unroll
+      for (int m = 0; m < loaded_columns; ++m, pixel = offset_by(pixel, column_bytes)) {
+        if ((can_pair >> m & 1) != 0) pixels[c][m] = *pixel;
+      }
+    }
+    if (y_offset < 0) return;
+#pragma unroll
+    for (int i = 0; i < loaded_taps; ++i) {
+      if ((has_weight >> i & 1) != 0)
+        weights[i] = *offset_by(weight_sources[i], y_offset * sizeof(T));
+    }
+  }
+
+  __device__ __forceinline__ void store(Shared<T>& shared) const {
+#pragma unroll
+    for (int c = 0; c < loaded_channels; ++c) {
+#pragma unroll
+      for (int m = 0; m < loaded_columns; ++m) {
+        shared.other[own_channel(c)][m * column_groups + own_column()] = pixels[c][m];
+      }
+    }
+    const int row = threadIdx.x / threads_per_row;
+#pragma unroll
+    for (int i = 0; i < loaded_taps; ++i) {
+      if (own_tap(i) >= tile_shifts) continue;
+      shared.weights[row][own_tap(i)][threadIdx.x % tile_columns] = weights[i];
+    }
+  }
+
+  const T *pixel_sources[loaded_channels], *weight_sources[loaded_taps];
+  unsigned can_pair = 0, has_weight = 0;  // a bit for each column, and each tap
+  T pixels[loaded_channels][loaded_columns] = {}, weights[loaded_taps] = {};
+};
+
 template <class T>
-__device__ __forceinline__ void accumulate_row(T (&sums)[thread_channels][thread_columns],
-                                               int64_t channels_left, int64_t taps_left) {
-  const SharedTile<T>& shared = *shared_memory<SharedTile<T>>();
+using Sums = Pack<T, thread_columns>[thread_channels];
+
+/// Adds the stage that is in shared memory to this thread's sums, once for each horizontal tap.
+template <class T>
+__device__ __forceinline__ void accumulate(const Shared<T>& shared, int taps, int channels,
+                                           Sums<T>& sums) {
+  // This many channels share each load of the weights. More would not fit in the registers.
+  constexpr int batch = 4;
   const int row = threadIdx.x / threads_per_row;
   const int column = threadIdx.x % column_groups * thread_columns;
   const int first_channel = threadIdx.x % threads_per_row / column_groups;
-  Vector<T, thread_columns> weights[tile_shifts];
 #pragma unroll
-  for (int v = 0; v < tile_shifts; ++v) {
-    weights[v] = Vector<T, thread_columns>::load(&shared.weights[row][v][column]);
+  for (int first = 0; first < thread_channels; first += batch) {
+    if (first * channel_groups >= channels) break;
+    Pack<T, thread_columns_with_halo> other[batch];
+#pragma unroll
+    for (int c = 0; c < batch; ++c) {
+      other[c] =
+          other->load_aligned(&shared.other[(first + c) * channel_groups + first_channel][column]);
+    }
+#pragma unroll
+    for (int v = 0; v < tile_shifts; ++v) {
+      if (v >= taps) break;  // A weight of 0 would not do, since the pixel may be inf.
+      const auto weights = Pack<T, thread_columns>::load_aligned(&shared.weights[row][v][column]);
+#pragma unroll
+      for (int c = 0; c < batch; ++c) {
+#pragma unroll
+        for (int m = 0; m < thread_columns; ++m) {
+          T& sum = sums[first + c].at[m];
+          sum = std::fma(weights.at[m], other[c].at[m + v], sum);
+        }
+      }
+    }
+  }
+}
+
+/// Adds the terms of up to 9 horizontal taps, from `tap` on, and of every vertical one.
+template <class T>
+__device__ __forceinline__ void add_taps(const GradientPlan<T>& plan, const Tile& tile, int64_t tap,
+                                         const T* other, const T* cotangent, Sums<T>& sums) {
+  Shared<T>& shared = *shared_memory<Shared<T>>();
+  const int row = threadIdx.x / threads_per_row, thread_in_row = threadIdx.x % threads_per_row;
+  const int taps = static_cast<int>(smaller(plan.x.axis.count - tap, tile_shifts));
+  const int64_t other_top = tile.top + plan.y.first_tap, width = plan.x.axis.size;
+  const Range stages = plan.y.steps_inside(other_top, plan.y.axis.count + tile_rows - 1);
+  if (stages.begin >= stages.end) return;
+  // The channels from this thread's first one on, or none if its columns are outside the image.
+  const int64_t x = tile.left + threadIdx.x % column_groups * thread_columns * plan.x.step;
+  const int channels = x < width ? tile.channels - thread_in_row / column_groups : 0;
+  const int64_t row_before = other_top + (stages.begin - 1) * plan.y.step;
+  Loader<T> loader(plan, tile, tap, other + tile.first_plane + row_before * width, cotangent);
+
+  for (int64_t first = stages.begin; first < stages.end; first += threads_per_row) {
+    __syncthreads();
+    shared.y_offsets[row][thread_in_row] =
+        plan.y.weight_offset(tile.top + row * plan.y.step, first + thread_in_row - row);
+    __syncthreads();
+    int64_t y_offset = shared.y_offsets[row][0];
+    loader.load(plan.row_bytes, plan.column_bytes, y_offset);
+    const int count = static_cast<int>(smaller(stages.end - first, threads_per_row));
+#pragma unroll 1
+    for (int next = 1; next <= count; ++next) {
+      __syncthreads();
+      loader.store(shared);
+      __syncthreads();
+      const bool is_pair = y_offset >= 0;
+      if (next < count) {
+        y_offset = shared.y_offsets[row][next];
+        loader.load(plan.row_bytes, plan.column_bytes, y_offset);
+      }
+      if (is_pair) accumulate(shared, taps, channels, sums);
+    }
+  }
+}
+
+template <class T>
+__device__ __forceinline__ void store_sums(const GradientPlan<T>& plan, const Tile& tile,
+                                           Sums<T>& sums, T* gradient) {
+  const int64_t y = tile.top + threadIdx.x / threads_per_row * plan.y.step;
+  const int64_t x = tile.left + threadIdx.x % column_groups * thread_columns * plan.x.step;
+  const int64_t width = plan.x.axis.size;
+  if (y >= plan.y.axis.size) return;
+#pragma unroll
+  for (int m = 0; m < thread_columns; ++m) {
+    const bool paired = plan.x.can_pair(x + m * plan.x.step);
+#pragma unroll
+    for (auto& channel : sums) channel.at[m] = paired ? plan.scale * channel.at[m] : 0;
   }
 #pragma unroll
   for (int c = 0; c < thread_channels; ++c) {
-    const int channel = c * channel_groups + first_channel;
-    if (channel >= channels_left) continue;
-    const auto other = Vector<T, thread_columns_with_halo>::load(&shared.other[channel][column]);
+    const int channel = c * channel_groups + threadIdx.x % threads_per_row / column_groups;
+    if (channel >= tile.channels) break;
+    T* first = gradient + tile.first_plane + channel * plan.plane + y * width + x;
+    if (plan.x.step == 1) {
+      sums[c].store(first, width - x);
+      continue;
+    }
 #pragma unroll
-    for (int v = 0; v < tile_shifts; ++v) {
-      if (v >= taps_left) continue;  // a weight of 0 would not do, since the pixel may be inf
-#pragma unroll
-      for (int m = 0; m < thread_columns; ++m) {
-        sums[c][m] = std::fma(weights[v].at[m], other.at[m + v], sums[c][m]);
-      }
+    for (int m = 0; m < thread_columns; ++m) {
+      if (x + m * plan.x.step < width) first[m * plan.x.step] = sums[c].at[m];
     }
   }
 }
 
-/// Writes a thread's sums. `row` points to its row of the gradient, in the tile's first channel.
-template <class T>
-__device__ __forceinline__ void store_sums(const GradientPlan& plan, int64_t first_x,
-                                           int first_channel, int64_t channels_left,
-                                           const T (&sums)[thread_channels][thread_columns],
-                                           T* row) {
-  const int64_t width = plan.x.axis.size, plane = plan.y.axis.size * width;
-#pragma unroll
-  for (int m = 0; m < thread_columns; ++m) {
-    const int64_t x = first_x + m * plan.x.step;
-    if (x >= width) continue;
-    const bool paired = plan.x.can_pair(x);
-#pragma unroll
-    for (int c = 0; c < thread_channels; ++c) {
-      const int channel = c * channel_groups + first_channel;
-      if (channel >= channels_left) continue;
-      row[channel * plane + x] = paired ? static_cast<T>(plan.scale) * sums[c][m] : 0;
-    }
-  }
-}
-
-/// Each row of the other image is loaded once, and serves every row of the tile at a different
-/// vertical tap. In float32, two blocks fit on a multiprocessor, so one computes while one loads.
+/// In float32, two blocks fit on a multiprocessor, so one computes while the other waits.
 template <class T>
 __global__ void __launch_bounds__(block_size, sizeof(T) == 4 ? 2 : 1)
-    gather_gradient(const __grid_constant__ GradientPlan plan, const T* __restrict__ other,
+    gather_gradient(const __grid_constant__ GradientPlan<T> plan, const T* __restrict__ other,
                     const T* __restrict__ cotangent, T* __restrict__ gradient) {
-  const int row = threadIdx.x / threads_per_row, thread_in_row = threadIdx.x % threads_per_row;
-  const int column_group = thread_in_row % column_groups;
-  const int first_channel = thread_in_row / column_groups;
-  // To load a row's weights, each lane takes a column, and each warp every other tap.
-  constexpr int warps_per_row = threads_per_row / tile_columns;
-  constexpr int loaded_taps = (tile_shifts + warps_per_row - 1) / warps_per_row;
-  const int lane = thread_in_row % tile_columns, warp = thread_in_row / tile_columns;
-  const int64_t height = plan.y.axis.size, width = plan.x.axis.size, taps_x = plan.x.axis.count;
-
-  for (const int64_t tile : tiles_of_block(plan.tiles.size)) {
-    const auto [n, tile_c, tile_y, tile_x] = plan.tiles.unravel(tile).at;
-    const int64_t top = plan.y.first_pixel(tile_y), left = plan.x.first_pixel(tile_x);
-    const int64_t y = top + row * plan.y.step;
-    const int64_t first_x = left + plan.x.step * thread_columns * column_group;
-    const int64_t channels_left = plan.channels - tile_c * tile_channels;
-    const int64_t first_plane = (n * plan.channels + tile_c * tile_channels) * height * width;
-    const int64_t other_top = top + plan.y.first_tap;
-    const Range other_rows =
-        inside(other_top, plan.y.step, plan.y.axis.count + tile_rows - 1, height);
-    const bool active = y < height && first_x < width && first_channel < channels_left;
-
-    T sums[thread_channels][thread_columns] = {};
-    for (int64_t tap = 0; tap < taps_x; tap += tile_shifts) {
-      // What depends only on the column is worked out once for all rows.
-      int64_t x_offsets[loaded_taps];
-#pragma unroll
-      for (int i = 0; i < loaded_taps; ++i) {
-        const int v = i * warps_per_row + warp;
-        const int64_t x = left + lane * plan.x.step;
-        x_offsets[i] = v < tile_shifts ? plan.x.weight_offset(x, tap + v) : -1;
-      }
-      const int64_t other_x = left + plan.x.first_tap + (tap + column_group) * plan.x.step;
-      unsigned can_pair = 0;
-      for (int m = 0; m < loaded_columns; ++m) {
-        const int64_t x = other_x + m * plan.x.step * column_groups;
-        can_pair |= (plan.x.other_can_pair(x) ? 1U : 0U) << m;
-      }
-
-      for (int64_t other_row = other_rows.begin; other_row < other_rows.end; ++other_row) {
-        const int64_t other_y = other_top + other_row * plan.y.step;
-        if (!plan.y.other_can_pair(other_y)) continue;
-        load_row(plan, other + first_plane + other_y * width, channels_left, other_x, can_pair);
-        const int64_t y_offset = plan.y.weight_offset(y, other_row - row);
-#pragma unroll
-        for (int i = 0; i < loaded_taps; ++i) {
-          const int v = i * warps_per_row + warp;
-          if (y_offset < 0 || v >= tile_shifts || tap + v >= taps_x) continue;
-          shared_memory<SharedTile<T>>()->weights[row][v][lane] =
-              x_offsets[i] >= 0 ? cotangent[n * plan.volume_size + y_offset + x_offsets[i]] : 0;
-        }
-        __syncthreads();
-        if (active && y_offset >= 0) accumulate_row(sums, channels_left, taps_x - tap);
-        __syncthreads();
-      }
+  for (const int64_t number : tiles_of_block(plan.tiles.size)) {
+    const auto [n, tile_c, tile_y, tile_x] = plan.tiles.unravel(number).at;
+    const int64_t first_channel = tile_c * tile_channels;
+    const Tile tile{plan.y.first_pixel(tile_y), plan.x.first_pixel(tile_x),
+                    static_cast<int>(smaller(plan.channels - first_channel, tile_channels)),
+                    (n * plan.channels + first_channel) * plan.plane, n * plan.volume_size};
+    Sums<T> sums = {};
+    for (int64_t tap = 0; tap < plan.x.axis.count; tap += tile_shifts) {
+      add_taps(plan, tile, tap, other, cotangent, sums);
     }
-    if (!active) continue;
-    store_sums(plan, first_x, first_channel, channels_left, sums,
-               gradient + first_plane + y * width);
+    store_sums(plan, tile, sums, gradient);
   }
 }
 
@@ -224,9 +312,17 @@ void correlation_gradient(const Correlate& k) {
   const TiledAxis x(k.x, arrays.missing, tile_columns, positions, 1);
   const IndexSpace<4> tiles(k.batch, ceil_div(k.channels, tile_channels), y.tiles.size,
                             x.tiles.size);
-  const GradientPlan plan{y, x, tiles, k.channels, k.y.count * y.shift_stride, k.scale};
   with_float(arrays.dtype, [&]<class T>(T) {
-    launch_kernel(gather_gradient<T>, {tiles.size, block_size, sizeof(SharedTile<T>)}, plan,
+    const GradientPlan<T> plan{y,
+                               x,
+                               tiles,
+                               k.channels,
+                               k.y.size * k.x.size,
+                               k.y.count * y.shift_stride,
+                               y.step * k.x.size * item_size(arrays.dtype),
+                               x.step * column_groups * item_size(arrays.dtype),
+                               static_cast<T>(k.scale)};
+    launch_kernel(gather_gradient<T>, {tiles.size, block_size, sizeof(Shared<T>)}, plan,
                   as<T>(other), as<T>(arrays.output), as<T>(arrays.result));
   });
 }

@@ -1,5 +1,6 @@
-// The lookup at free points, one level at a time. Adjacent threads take adjacent channels.
-#include "backends/cuda/common/scatter.cuh"
+// The lookup at free points, one level at a time. Adjacent threads take adjacent packs of channels.
+#include "backends/cuda/common/pack.cuh"
+#include "backends/cuda/common/splat.cuh"
 #include "core/kernels/movement.h"
 #include "core/lookup_taps.h"
 #include "core/loop.h"
@@ -59,40 +60,57 @@ struct Point {
 };
 
 template <class T>
-__global__ void gather(const __grid_constant__ LevelPlan<T> plan, IndexSpace<4> vectors) {
-  for (const int64_t item : grid_stride(vectors.size)) {
-    const auto [n, query, head, c] = vectors.unravel(item).at;
-    T sum = plan.first_point == 0 ? 0 : as<T>(plan.results.vectors)[item];
+__global__ void gather(const __grid_constant__ LevelPlan<T> plan, IndexSpace<4> packs) {
+  for (const int64_t item : grid_stride(packs.size)) {
+    const auto [n, query, head, pack] = packs.unravel(item).at;
+    const int64_t c = pack * pack_size<T>, count = plan.channels - c;
+    T* out = as<T>(plan.results.vectors) + plan.vector(n, query, head) * plan.channels + c;
+    Pack<T> sums = plan.first_point == 0 ? Pack<T>{} : Pack<T>::load(out, count);
     for (int64_t p = 0; p < plan.points; ++p) {
       const Point<T> point(plan, n, query, head, p);
       const T weight = as<T>(plan.given.weights)[point.index];
 #pragma unroll
       for (int t = 0; t < 4; ++t) {
-        sum += weighted(weighted(point.weight(t), weight),
-                        as<T>(plan.given.image)[point.offsets[t] + c]);
+        const T factor = weighted(point.weight(t), weight);
+        const auto cell = Pack<T>::load(as<T>(plan.given.image) + point.offsets[t] + c, count);
+#pragma unroll
+        for (int i = 0; i < pack_size<T>; ++i) sums.at[i] += weighted(factor, cell.at[i]);
       }
     }
-    as<T>(plan.results.vectors)[item] = sum;
+    sums.store(out, count);
   }
 }
 
+/// Cuts one level's points into tiles for common/splat.cuh. A tile has the points of one head for
+/// a run of queries, which in a convolution or an encoder are neighbours.
 template <class T>
-__global__ void scatter(const __grid_constant__ LevelPlan<T> plan, IndexSpace<4> vectors,
-                        FixedPointScatter image) {
-  for (const int64_t item : grid_stride(vectors.size)) {
-    const auto [n, query, head, c] = vectors.unravel(item).at;
-    const T value = as<T>(plan.given.vectors)[item];
-    for (int64_t p = 0; p < plan.points; ++p) {
-      const Point<T> point(plan, n, query, head, p);
-      const T weight = as<T>(plan.given.weights)[point.index];
-#pragma unroll
-      for (int t = 0; t < 4; ++t) {
-        if (!(std::fabs(point.weight(t)) > 0)) continue;  // 0, or a NaN coordinate
-        image.add(point.offsets[t] + c, weighted(point.weight(t) * weight, value));
-      }
-    }
+struct PointTiles {
+  PointTiles(const PointLookup& k, int64_t level)
+      : plan(k, level),
+        members(k.queries, k.points_per_level),
+        places(k.batch, k.heads, ceil_div(members.size, block_size)),
+        tiles(places.size) {}
+
+  __device__ int64_t first_pixel(int64_t tile) const {
+    const auto [n, head, run] = places.unravel(tile).at;
+    return ((n * plan.heads + head) * plan.cells + plan.level.first_cell) * plan.channels;
   }
-}
+
+  __device__ __forceinline__ SplatPoint<T, 2, 2> point(int64_t tile, int member) const {
+    const auto [n, head, run] = places.unravel(tile).at;
+    if (run * block_size + member >= members.size) return {};
+    const auto [query, p] = members.unravel(run * block_size + member).at;
+    const Point<T> point(plan, n, query, head, p);
+    return {as<T>(plan.given.vectors) + plan.vector(n, query, head) * plan.channels,
+            as<T>(plan.given.weights)[point.index],
+            {point.x, point.y}};
+  }
+
+  LevelPlan<T> plan;
+  IndexSpace<2> members;  // [queries, points]
+  IndexSpace<3> places;   // [batch, heads, runs]
+  int64_t tiles;
+};
 
 /// The derivatives by the weights and the points. A group of `lanes` lanes takes each point.
 template <class T>
@@ -103,10 +121,13 @@ __global__ void dots(const __grid_constant__ LevelPlan<T> plan, IndexSpace<5> th
     const Point<T> point(plan, n, query, head, p);
     const T* vector = as<T>(plan.given.vectors) + plan.vector(n, query, head) * plan.channels;
     T sums[4] = {};
-    for (int64_t c = lane; c < plan.channels; c += lanes) {
+#pragma unroll 1
+    for (int64_t c = lane * pack_size<T>; c < plan.channels; c += int64_t{lanes} * pack_size<T>) {
+      const auto values = Pack<T>::load(vector + c, plan.channels - c);
 #pragma unroll
       for (int t = 0; t < 4; ++t) {
-        sums[t] += vector[c] * as<T>(plan.given.image)[point.offsets[t] + c];
+        const T* cell = as<T>(plan.given.image) + point.offsets[t];
+        sums[t] = add_products(sums[t], values, Pack<T>::load(cell + c, plan.channels - c));
       }
     }
     T by_weight = 0, slopes[2] = {};
@@ -130,13 +151,14 @@ __global__ void dots(const __grid_constant__ LevelPlan<T> plan, IndexSpace<5> th
 
 template <class T>
 void run_as(const PointLookup& k) {
-  const IndexSpace<4> vectors(k.batch, k.queries, k.heads, k.channels);
-  const int lanes = lanes_for_dot(k.channels);
+  const int64_t channel_packs = ceil_div(k.channels, pack_size<T>);
+  const IndexSpace<4> packs(k.batch, k.queries, k.heads, channel_packs);
+  const int lanes = lanes_for_dot(channel_packs);
   const IndexSpace<5> threads(k.batch, k.queries, k.heads, k.points_per_level, lanes);
   for (int64_t level = 0; level < std::ssize(k.levels); ++level) {
     const LevelPlan<T> plan(k, level);
     if (k.results.vectors != nullptr) {
-      launch_kernel(gather<T>, grid_for(vectors.size), plan, vectors);
+      launch_kernel(gather<T>, grid_for(packs.size), plan, packs);
     }
     if (k.results.weights != nullptr || k.results.points != nullptr) {
       launch_kernel(dots<T>, grid_for(threads.size), plan, threads, lanes);
@@ -144,15 +166,15 @@ void run_as(const PointLookup& k) {
   }
   if (k.results.image == nullptr) return;
 
-  const auto add_terms = [&](const FixedPointScatter& image) {
+  const auto add_terms = [&](const Scatter<T>& image) {
     for (int64_t level = 0; level < std::ssize(k.levels); ++level) {
-      launch_kernel(scatter<T>, grid_for(vectors.size), LevelPlan<T>(k, level), vectors, image);
+      splat<2>(PointTiles<T>(k, level), level_sampling(k, k.levels[level]), image);
     }
   };
   const int64_t size = k.batch * k.heads * k.cells * k.channels;
   Scratch<T> terms(k.add_to_image ? size : 0);
-  FixedPointScatter::sum_into(k.add_to_image ? terms.data() : k.results.image, k.dtype, size,
-                              k.queries * k.points_per_level, add_terms);
+  scatter_into(k.add_to_image ? terms.data() : as<T>(k.results.image), size,
+               k.queries * k.points_per_level, add_terms);
   if (k.add_to_image) {
     launch(current_device(),
            AddInto{k.dtype, plan_loop<1>({size}, {Shape{1}}), terms.data(), k.results.image});

@@ -3,7 +3,7 @@
 //
 // The derivative by the image needs no atomics. A warp takes one cell, and finds the queries that
 // read it by searching the boxes around runs of queries, so it adds them in a fixed order.
-#include "backends/cuda/common/launch.cuh"
+#include "backends/cuda/common/pack.cuh"
 #include "core/kernels/elementwise.h"
 #include "core/lookup_taps.h"
 
@@ -39,11 +39,13 @@ struct LevelPlan {
     return {level, *x, level.axes() == 2 ? x[queries] : 0};
   }
   __device__ Box box(int64_t n, int64_t query) const {
+    // It holds any cell that T can name, and most GPUs convert a float to an int64 slowly.
+    using Whole = std::conditional_t<sizeof(T) == 4, int32_t, int64_t>;
     const WindowTaps<T> window = taps(n, query);
-    const auto left = static_cast<int64_t>(window.x.first);
+    const auto left = int64_t{static_cast<Whole>(window.x.first)};
     int64_t top = query;
     if (level.axes() == 2) {
-      top = static_cast<int64_t>(window.y.first);
+      top = static_cast<Whole>(window.y.first);
     } else {
       query_width.divide_in_place(top);
     }
@@ -84,7 +86,11 @@ __global__ void dots(const __grid_constant__ LevelPlan<T> plan, IndexSpace<5> th
     if (in_bounds(x, plan.level.width) && in_bounds(y, plan.level.height)) {
       const T* vector = as<T>(plan.given.vectors) + plan.vector(n, query);
       const T* cell = as<T>(plan.given.image) + plan.cell(n, x, y);
-      for (int64_t c = lane; c < plan.channels; c += lanes) sum += vector[c] * cell[c];
+#pragma unroll 1
+      for (int64_t c = lane * pack_size<T>; c < plan.channels; c += int64_t{lanes} * pack_size<T>) {
+        const int64_t count = plan.channels - c;
+        sum = add_products(sum, Pack<T>::load(vector + c, count), Pack<T>::load(cell + c, count));
+      }
     }
     sum = warp_reduce(sum, lanes, op::add{});
     if (item < threads.size && lane == 0) {
@@ -138,19 +144,26 @@ __global__ void spread(const __grid_constant__ LevelPlan<T> plan, IndexSpace<3> 
 }
 
 template <class T>
-__global__ void gather(const __grid_constant__ LevelPlan<T> plan, IndexSpace<3> vectors) {
-  for (const int64_t item : grid_stride(vectors.size)) {
-    const auto [n, query, c] = vectors.unravel(item).at;
+__global__ void gather(const __grid_constant__ LevelPlan<T> plan, IndexSpace<3> packs) {
+  for (const int64_t item : grid_stride(packs.size)) {
+    const auto [n, query, pack] = packs.unravel(item).at;
+    const int64_t c = pack * pack_size<T>, count = plan.channels - c;
     const Box box = plan.box(n, query);
-    T& out = as<T>(plan.results.vectors)[item];
-    T sum = plan.number == 0 ? plan.taps(n, query).zero_or_nan() : out;
-    for (int64_t y = box.top < 0 ? 0 : box.top; y < smaller(box.bottom, plan.level.height); ++y) {
+    T* out = as<T>(plan.results.vectors) + plan.vector(n, query) + c;
+    Pack<T> sums = Pack<T>::load(out, plan.number == 0 ? 0 : count);
+    const T zero_or_nan = plan.taps(n, query).zero_or_nan();
+#pragma unroll
+    for (T& sum : sums.at) sum += zero_or_nan;
+    for (int64_t y = larger(box.top, 0); y < smaller(box.bottom, plan.level.height); ++y) {
       const T* row = plan.window(n, query) + (y - box.top) * plan.level.columns;
-      for (int64_t x = box.left < 0 ? 0 : box.left; x < smaller(box.right, plan.level.width); ++x) {
-        sum += weighted(row[x - box.left], as<T>(plan.given.image)[plan.cell(n, x, y) + c]);
+      for (int64_t x = larger(box.left, 0); x < smaller(box.right, plan.level.width); ++x) {
+        const T weight = row[x - box.left];
+        const auto cell = Pack<T>::load(as<T>(plan.given.image) + plan.cell(n, x, y) + c, count);
+#pragma unroll
+        for (int i = 0; i < pack_size<T>; ++i) sums.at[i] += weighted(weight, cell.at[i]);
       }
     }
-    out = sum;
+    sums.store(out, count);
   }
 }
 
@@ -163,9 +176,8 @@ __global__ void find_boxes(const __grid_constant__ LevelPlan<T> plan, IndexSpace
     Box all = plan.box(n, run * warp_size);
     for (int64_t q = run * warp_size + 1; q < smaller((run + 1) * warp_size, plan.queries); ++q) {
       const Box box = plan.box(n, q);
-      all = {smaller(all.left, box.left), smaller(all.top, box.top),
-             all.right > box.right ? all.right : box.right,
-             all.bottom > box.bottom ? all.bottom : box.bottom};
+      all = {smaller(all.left, box.left), smaller(all.top, box.top), larger(all.right, box.right),
+             larger(all.bottom, box.bottom)};
     }
     boxes[item] = all;
   }
@@ -219,11 +231,12 @@ __global__ void scatter(const __grid_constant__ LevelPlan<T> plan, IndexSpace<5>
 template <class T>
 void run_level(const WindowLookup& k, const LevelPlan<T>& plan) {
   const WindowLevel<T>& level = plan.level;
+  const int64_t channel_packs = ceil_div(k.channels, pack_size<T>);
   const auto run_on = [&](auto kernel, const auto& threads, const auto&... rest) {
     launch_kernel(kernel, grid_for(threads.size), plan, threads, rest...);
   };
   if (k.results.weights != nullptr || k.results.points != nullptr) {
-    const int lanes = lanes_for_dot(k.channels);
+    const int lanes = lanes_for_dot(channel_packs);
     run_on(dots<T>, IndexSpace<5>(k.batch, k.queries, level.rows, level.columns, lanes), lanes);
   }
   if (k.results.weights != nullptr) {
@@ -236,7 +249,7 @@ void run_level(const WindowLookup& k, const LevelPlan<T>& plan) {
     run_on(spread<T>, IndexSpace<3>(k.batch, level.columns, k.queries));
   }
   if (k.results.vectors != nullptr) {
-    run_on(gather<T>, IndexSpace<3>(k.batch, k.queries, k.channels));
+    run_on(gather<T>, IndexSpace<3>(k.batch, k.queries, channel_packs));
   }
   if (k.results.image != nullptr) {
     const int64_t runs = ceil_div(k.queries, warp_size);

@@ -1,9 +1,11 @@
 // Exact nearest neighbours by brute force. A thread takes one query, measures its distance to every
 // point, and keeps the nearest in a heap.
-#include <optional>
+//
+// Points are ranked in float64, which is slow on most GPUs. So each distance is first estimated in
+// the coordinates' own type, and only the few points that might enter the heap are measured again.
+#include <cfloat>
 
 #include "backends/cuda/common/launch.cuh"
-#include "core/kernels/movement.h"
 #include "core/kernels/point_cloud.h"
 
 namespace pullback::cuda {
@@ -51,17 +53,45 @@ struct MaxHeap {
   }
 };
 
-/// The distances to a tile of points stay in registers. A warp reads the same tile at the same
+/// One query, and the cloud that it searches.
+template <class T>
+struct Search {
+  const T *cloud, *query;
+  int64_t dims, points, query_count, heap_size;
+};
+
+/// Offers a point to the heap. It returns the estimate above which no point can enter from now on:
+/// the farthest kept, plus the most that rounding or underflow in T can add to it.
+template <class T>
+[[gnu::noinline]] __device__ T consider(Search<T> search, MaxHeap heap, int32_t id) {
+  double sum = 0;
+#pragma unroll 1
+  for (int64_t axis = 0; axis < search.dims; ++axis) {
+    const double difference = static_cast<double>(search.cloud[axis * search.points + id]) -
+                              search.query[axis * search.query_count];
+    sum += difference * difference;
+  }
+  // A tie goes to the lower id, and ids come in rising order, so a tie never enters the heap.
+  if (sum < heap[0].squared_distance) heap.replace_top({sum, id}, search.heap_size);
+  constexpr int64_t spare_roundings = 4;  // the difference, twice; its square; and this bound
+  const auto roundings = static_cast<double>(search.dims + spare_roundings);
+  const double worst = heap[0].squared_distance;
+  return static_cast<T>(sizeof(T) == 8 ? worst
+                                       : worst + roundings * (worst * FLT_EPSILON + FLT_MIN));
+}
+
+/// The estimates for a tile of points stay in registers. A warp reads the same tile at the same
 /// time, so each coordinate is one broadcast from the cache.
 constexpr int tile_points = 8;
 
-__global__ void find_nearest(Knn k, IndexSpace<2> threads, const double* __restrict__ position,
-                             const double* __restrict__ queries, double* squares) {
+template <class T>
+__global__ void find_nearest(Knn k, IndexSpace<2> threads, double* squares) {
   const bool are_own_points = k.queries == nullptr;
   const int64_t others = are_own_points ? k.k - 1 : k.k;
   for (const int64_t item : grid_stride(threads.size)) {
     const auto [b, n] = threads.unravel(item).at;
-    const double* cloud = position + b * k.dims * k.points;
+    const T* cloud = as<T>(k.position) + b * k.dims * k.points;
+    const T* query = (are_own_points ? cloud : as<T>(k.queries) + b * k.dims * k.query_count) + n;
     // A point of the cloud is its own first neighbour, and the heap holds the others.
     const int64_t skipped = are_own_points ? n : -1;
     int64_t top = b * k.k * k.query_count + n;
@@ -73,58 +103,53 @@ __global__ void find_nearest(Knn k, IndexSpace<2> threads, const double* __restr
     if (others == 0) continue;
 
     const MaxHeap heap{squares + top, k.ids + top, k.query_count};
-    double worst = INFINITY;
-    for (int64_t i = 0; i < others; ++i) heap.set(i, {worst, INT32_MAX});
+    for (int64_t i = 0; i < others; ++i) heap.set(i, {INFINITY, INT32_MAX});
+    T bound = INFINITY;
     for (int64_t first = 0; first < k.points; first += tile_points) {
       const int count = static_cast<int>(smaller(k.points - first, tile_points));
-      double sums[tile_points] = {};
+      T sums[tile_points] = {};
+#pragma unroll 1
       for (int64_t axis = 0; axis < k.dims; ++axis) {
-        const double* row = cloud + axis * k.points;
-        const double coordinate = queries[(b * k.dims + axis) * k.query_count + n];
+        const T *row = cloud + axis * k.points + first, coordinate = query[axis * k.query_count];
 #pragma unroll
         for (int t = 0; t < tile_points; ++t) {
-          const double difference = t < count ? row[first + t] - coordinate : 0;
+          const T difference = t < count ? row[t] - coordinate : 0;
           sums[t] += difference * difference;
         }
       }
 #pragma unroll
       for (int t = 0; t < tile_points; ++t) {
-        // A tie goes to the lower id, and ids come in rising order, so a tie never enters the heap.
-        if (sums[t] >= worst || t >= count || first + t == skipped) continue;
-        heap.replace_top({sums[t], static_cast<int32_t>(first + t)}, others);
-        worst = heap[0].squared_distance;
+        if (sums[t] > bound || t >= count || first + t == skipped) continue;
+        bound = consider<T>({cloud, query, k.dims, k.points, k.query_count, others}, heap,
+                            static_cast<int32_t>(first + t));
       }
     }
-    heap.sort(others);
   }
 }
 
+/// Sorts each query's heap, and takes the square roots.
 template <class T>
-__global__ void square_roots(int64_t size, const double* squares, T* distances) {
-  for (const int64_t i : grid_stride(size)) distances[i] = static_cast<T>(std::sqrt(squares[i]));
+__global__ void sort_nearest(Knn k, IndexSpace<2> threads, double* squares) {
+  const int64_t own = k.queries == nullptr ? 1 : 0;
+  for (const int64_t item : grid_stride(threads.size)) {
+    const auto [b, n] = threads.unravel(item).at;
+    const int64_t first = b * k.k * k.query_count + n, top = first + own * k.query_count;
+    MaxHeap{squares + top, k.ids + top, k.query_count}.sort(k.k - own);
+    for (int64_t i = 0; i < k.k; ++i) {
+      const int64_t at = first + i * k.query_count;
+      as<T>(k.distances)[at] = static_cast<T>(std::sqrt(squares[at]));
+    }
+  }
 }
 
 }  // namespace
 
 void run(const Knn& k) {
   const IndexSpace<2> threads(k.batch, k.query_count);
-  const int64_t results = threads.size * k.k;
-  std::optional<Scratch<double>> position_copy, queries_copy;
-  const auto widen = [&](const void* x, int64_t count, std::optional<Scratch<double>>& copy) {
-    if (k.dtype == DType::float64) return as<double>(x);
-    const int64_t size = k.batch * k.dims * count;
-    launch(current_device(), Cast{k.dtype, DType::float64, size, x, copy.emplace(size).data()});
-    return static_cast<const double*>(copy->data());
-  };
-  const double* position = widen(k.position, k.points, position_copy);
-  const double* queries =
-      k.queries != nullptr ? widen(k.queries, k.query_count, queries_copy) : position;
-
-  Scratch<double> squares(results);
-  launch_kernel(find_nearest, grid_for(threads.size), k, threads, position, queries,
-                squares.data());
+  Scratch<double> squares(threads.size * k.k);
   with_float(k.dtype, [&]<class T>(T) {
-    launch_kernel(square_roots<T>, grid_for(results), results, squares.data(), as<T>(k.distances));
+    launch_kernel(find_nearest<T>, grid_for(threads.size), k, threads, squares.data());
+    launch_kernel(sort_nearest<T>, grid_for(threads.size), k, threads, squares.data());
   });
 }
 

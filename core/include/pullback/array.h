@@ -48,6 +48,9 @@ class Array {
     return block_.use_count() == 1 && block().owner.use_count() <= 1 && !is_borrowed();
   }
 
+  /// Tells this array's elements from any other's without keeping them alive. Reshapes share it.
+  std::weak_ptr<const void> identity() const { return block().is_view ? block_->owner : block_; }
+
   /// The same buffer under a shape of the same size.
   Array reshape(const Shape& shape) const;
   /// Floats round to nearest. Floats become integers towards zero, saturating, and NaN becomes 0.
@@ -57,7 +60,7 @@ class Array {
  private:
   friend Foreign;
 
-  /// What all copies of a handle share. It frees `data` unless that is borrowed or a view.
+  /// What all copies of a handle share. It frees `data` unless that has an `owner`.
   struct Block {
     Block(const Shape& shape, DType dtype, Device device);
     Block(const Block&) = delete;
@@ -70,7 +73,7 @@ class Array {
     Device device;
     void* data = nullptr;
     bool borrowed = false, is_view = false;    // a view comes from `reshape`
-    std::shared_ptr<const void> owner;         // keeps borrowed or viewed memory alive
+    std::shared_ptr<const void> owner;         // keeps borrowed, lent or viewed memory alive
     alignas(16) std::byte inline_storage[16];  // spares a tiny host array its own allocation
   };
 

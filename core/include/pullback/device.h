@@ -35,8 +35,19 @@ std::string to_text(Device device);
 std::vector<Device> devices();
 /// What runs the kernels of a device: an instruction set such as "avx2", or a GPU's name.
 std::string device_name(Device device = {});
-/// Waits for all work that was queued on the device.
+/// Waits for all work that was queued on the device, on any stream.
 void synchronize(Device device);
+
+/// A `cudaStream_t` as a number, as DLPack and PyTorch pass it.
+using Stream = std::intptr_t;
+/// CUDA's legacy default stream, on which every thread starts.
+inline constexpr Stream default_stream = 1;
+
+/// The stream that takes this thread's work on a GPU.
+Stream get_stream(Device device = "cuda");
+/// Sends this thread's later work on that GPU to `stream`, which is first made to wait for the work
+/// queued so far. The caller keeps the stream alive until it has set another.
+void set_stream(Stream stream, Device device = "cuda");
 
 /// The number of threads that CPU kernels use. Results do not depend on it. The default is
 /// PULLBACK_NUM_THREADS or, without that, the cores that the process may run on, within its CPU

@@ -1,4 +1,4 @@
-// The inside of the emulated GPU: what its source files share, and the counters that tests read.
+// The inside of the emulated GPU: what its source files share.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -7,18 +7,14 @@
 #include <stdexcept>
 #include <vector>
 
+#include "tests/cuda/emulation/controls.h"
+
 namespace emulation {
 
-struct CallCounts {
-  int64_t mallocs, launches;
-  /// The calls that would block the host if the GPU had not yet finished its queued work.
-  int64_t waits;
-  /// The last stream that was made to wait for an event.
-  cudaStream_t waiting_stream;
-};
-CallCounts call_counts();
+extern EmulatedCounts counts;
 
-/// A breach of one of CUDA's rules. The API call fails, with this as its error string.
+/// A breach of one of CUDA's rules. The API call fails, with this as its error string. For a
+/// breach in queued work, that is the call that waits for the work.
 struct Fault : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
@@ -29,6 +25,14 @@ inline void require(bool condition, const char* message) {
 /// Runs the body of an API call under the emulation's lock, and turns a Fault into a status.
 cudaError_t api_call(const std::function<void()>& body);
 int current_device();
+
+// ---- Streams ----
+
+void enqueue(cudaStream_t handle, std::function<void()> work);
+void wait_for_stream(cudaStream_t handle);
+void wait_for_device();
+/// Some calls are forbidden while any stream is capturing, and spoil the capture.
+void refuse_in_any_capture();
 
 // ---- Memory ----
 
@@ -46,12 +50,12 @@ void release(void* buffer);
 /// protected, so the host crashes on them, as does a kernel that was given no pointer to them.
 class ScopedAccess {
  public:
-  ScopedAccess() = default;
+  explicit ScopedAccess(int device) : device_(device) {}
   ~ScopedAccess();
   ScopedAccess(const ScopedAccess&) = delete;
   ScopedAccess& operator=(const ScopedAccess&) = delete;
 
-  /// Opens the buffer that holds these bytes, which must be on the current device.
+  /// Opens the buffer that holds these bytes, which must be on the device.
   void open(const void* first, size_t bytes);
   /// Opens the buffers that a kernel's parameter points into. Pointers to other memory are made
   /// invalid, so that using one crashes. Merely having one is no error, as it may be stale padding.
@@ -61,6 +65,7 @@ class ScopedAccess {
   std::vector<std::span<unsigned char>> buffers() const;
 
  private:
+  int device_;
   std::vector<struct Buffer*> opened_;
 };
 

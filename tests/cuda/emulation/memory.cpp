@@ -86,7 +86,7 @@ ScopedAccess::~ScopedAccess() {
 void ScopedAccess::open(const void* first, size_t bytes) {
   Buffer* buffer = find(address_of(first));
   require(buffer != nullptr, "a pointer is not to device memory");
-  require(buffer->device == current_device(), "a pointer is to another device's memory");
+  require(buffer->device == device_, "a pointer is to another device's memory");
   require(address_of(first) + bytes <= address_of(buffer->data()) + buffer->bytes,
           "an operand runs past the end of its buffer");
   if (std::find(opened_.begin(), opened_.end(), buffer) != opened_.end()) return;
@@ -104,8 +104,7 @@ void ScopedAccess::open_pointers(std::span<std::byte> parameter) {
     // Addresses lie between 2^40 and 2^48. Sizes are smaller, and floats and negatives are larger.
     const std::uintptr_t address = address_of(pointer);
     if (address >> 40 == 0 || address >> 48 != 0) continue;
-    if (const Buffer* buffer = find(address);
-        buffer != nullptr && buffer->device == current_device()) {
+    if (const Buffer* buffer = find(address); buffer != nullptr && buffer->device == device_) {
       open(pointer, 1);
     } else if (msync(static_cast<char*>(pointer) - address % page_size, page_size, MS_ASYNC) == 0) {
       // msync shows that it is mapped. Setting bits 48 to 55 makes the address invalid.

@@ -1,57 +1,36 @@
-// CUDA's runtime calls. Work is done at once, but counts as queued until the host waits for it.
+// CUDA's runtime calls for devices, memory and launches. streams.cpp runs the work that they queue.
 #include <algorithm>
 #include <cstdio>
 #include <deque>
 #include <mutex>
+#include <utility>
 
 #include "tests/cuda/emulation/machine.h"
 
-struct CUstream_st {};
-struct CUevent_st {
+struct CUctx_st {
   int device;
-  int64_t recorded_at = -1;  // how many times the host had waited when it was recorded
+  bool exists = false;
 };
 
 namespace emulation {
+
+EmulatedCounts counts{};
+
 namespace {
 
-CUstream_st legacy_stream;
-thread_local int device = 0;
+CUctx_st contexts[device_count] = {{0}, {1}};
+thread_local CUctx_st* context = nullptr;
 thread_local char last_fault[256];
+bool checks_races = true;
 
-/// A queued copy from pinned memory, and the bytes that it read, which must not change yet.
-struct Upload {
-  const unsigned char* from;
-  std::vector<unsigned char> bytes;
-};
+// Never destroyed, since a static tensor may be freed later.
+std::mutex& mutex = *new std::mutex;
+auto& pinned_buffers = *new std::deque<std::vector<unsigned char>>;
 
-struct Machine {
-  std::mutex mutex;
-  CallCounts call_counts{};
-  std::deque<std::vector<unsigned char>> pinned;
-  std::deque<CUevent_st> events;
-  std::vector<Upload> uploads;
-};
-Machine& machine = *new Machine;  // never destroyed, since a static tensor may be freed later
-
-void wait_for_queue() {
-  ++machine.call_counts.waits;
-  std::vector<Upload> uploads;
-  uploads.swap(machine.uploads);
-  for (const Upload& upload : uploads) {
-    require(std::equal(upload.bytes.begin(), upload.bytes.end(), upload.from),
-            "pinned memory changed while a copy from it was queued");
-  }
-}
-
-void require_legacy(cudaStream_t stream) {
-  require(stream == cudaStreamLegacy, "work is not on the legacy default stream");
-}
-
-void copy(void* to, const void* from, size_t bytes, cudaMemcpyKind kind) {
-  ScopedAccess access;
-  access.open(kind == cudaMemcpyHostToDevice ? to : from, bytes);
-  std::memcpy(to, from, bytes);
+bool is_pinned(const unsigned char* first, size_t bytes) {
+  return std::ranges::any_of(pinned_buffers, [&](const auto& pinned) {
+    return first >= pinned.data() && first + bytes <= pinned.data() + pinned.size();
+  });
 }
 
 /// Runs a kernel forwards and, from the same memory, backwards. A race makes the results differ.
@@ -61,7 +40,9 @@ void run_in_both_orders(const cudaLaunchConfig_t& config, const ScopedAccess& ac
   std::vector<std::vector<unsigned char>> snapshots;
   snapshots.reserve(buffers.size());
   for (const auto& buffer : buffers) snapshots.emplace_back(buffer.begin(), buffer.end());
+  const int64_t atomics = counts.atomics;
   run_grid(config, thread, Order::forward);
+  counts.atomics = atomics;  // The second run counts them.
   for (size_t i = 0; i < buffers.size(); ++i) {
     std::swap_ranges(buffers[i].begin(), buffers[i].end(), snapshots[i].begin());
   }
@@ -75,15 +56,15 @@ void run_in_both_orders(const cudaLaunchConfig_t& config, const ScopedAccess& ac
 
 }  // namespace
 
-CallCounts call_counts() {
-  const std::lock_guard lock(machine.mutex);
-  return machine.call_counts;
+int current_device() {
+  // As in CUDA, a thread that has chosen no device gets the first, and that creates its context.
+  if (context == nullptr) context = &contexts[0];
+  context->exists = true;
+  return context->device;
 }
 
-int current_device() { return device; }
-
 cudaError_t api_call(const std::function<void()>& body) {
-  const std::lock_guard lock(machine.mutex);
+  const std::lock_guard lock(mutex);
   try {
     body();
   } catch (const Fault& fault) {
@@ -93,25 +74,25 @@ cudaError_t api_call(const std::function<void()>& body) {
   return cudaSuccess;
 }
 
-cudaError_t launch(const cudaLaunchConfig_t& config,
-                   std::initializer_list<std::span<std::byte>> parameters,
+cudaError_t launch(const cudaLaunchConfig_t& config, const Parameters& parameters,
                    const std::function<void()>& thread) {
   return api_call([&] {
-    ++machine.call_counts.launches;
-    require_legacy(config.stream);
     require(config.gridDim.x >= 1 && config.gridDim.x <= INT32_MAX,
             "a grid must have 1 to 2^31 - 1 blocks");
     require(config.blockDim.x >= 1 && config.blockDim.x <= max_threads,
             "a block must have 1 to 1024 threads");
     require(config.dynamicSmemBytes <= max_shared_bytes, "shared memory is limited to 48 kB");
-    ScopedAccess access;
     size_t bytes = 0;
-    for (const std::span<std::byte> parameter : parameters) {
-      bytes += parameter.size();
-      access.open_pointers(parameter);
-    }
+    for (const std::span<std::byte> parameter : parameters) bytes += parameter.size();
     require(bytes <= 4096, "parameters are limited to 4 kB");
-    run_in_both_orders(config, access, thread);
+
+    ++counts.launches;
+    enqueue(config.stream, [config, parameters, thread, device = current_device()] {
+      ScopedAccess access(device);
+      for (const std::span<std::byte> parameter : parameters) access.open_pointers(parameter);
+      checks_races ? run_in_both_orders(config, access, thread)
+                   : run_grid(config, thread, Order::forward);
+    });
   });
 }
 
@@ -119,7 +100,15 @@ cudaError_t launch(const cudaLaunchConfig_t& config,
 
 using namespace emulation;
 
-CUstream_st* const cudaStreamLegacy = &legacy_stream;
+extern "C" int cuCtxGetCurrent(CUctx_st** current) {
+  *current = context;
+  return 0;
+}
+
+extern "C" int cuCtxSetCurrent(CUctx_st* wanted) {
+  context = wanted;
+  return 0;
+}
 
 const char* cudaGetErrorString(cudaError_t) { return last_fault; }
 
@@ -133,24 +122,26 @@ cudaError_t cudaGetDeviceCount(int* count) {
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
   // With one multiprocessor, grids are small, so modest sizes test the grid-stride loops.
-  return api_call([&] { *properties = {"an emulation on the CPU", capacity(), 1}; });
+  return api_call([&] { *properties = {"an emulation on the CPU", capacity(), 1, /*major=*/8}; });
 }
 
 cudaError_t cudaGetDevice(int* current) {
-  *current = device;
+  *current = context != nullptr ? context->device : 0;
   return cudaSuccess;
 }
 
 cudaError_t cudaSetDevice(int wanted) {
   return api_call([&] {
     require(wanted >= 0 && wanted < device_count, "there is no such device");
-    device = wanted;
+    context = &contexts[wanted];
+    context->exists = true;  // as since CUDA 12
   });
 }
 
 cudaError_t cudaMalloc(void** buffer, size_t bytes) {
   const cudaError_t status = api_call([&] {
-    ++machine.call_counts.mallocs;
+    refuse_in_any_capture();
+    ++counts.mallocs;
     require(bytes > 0, "cudaMalloc of no bytes");
     *buffer = allocate(bytes);
   });
@@ -158,78 +149,45 @@ cudaError_t cudaMalloc(void** buffer, size_t bytes) {
 }
 
 cudaError_t cudaFree(void* buffer) {
-  return api_call([&] {
-    wait_for_queue();
-    release(buffer);
-  });
+  return api_call([&] { release(buffer); });
 }
 
 cudaError_t cudaMallocHost(void** buffer, size_t bytes) {
   return api_call([&] {
-    wait_for_queue();
-    *buffer = machine.pinned.emplace_back(bytes, poison).data();
-  });
-}
-
-cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind kind) {
-  return api_call([&] {
-    wait_for_queue();
-    copy(to, from, bytes, kind);
+    wait_for_device();
+    *buffer = pinned_buffers.emplace_back(bytes, poison).data();
   });
 }
 
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
                             cudaStream_t stream) {
   return api_call([&] {
-    require_legacy(stream);
-    const auto* first = static_cast<const unsigned char*>(from);
-    const auto holds = [&](const auto& pinned) {
-      return first >= pinned.data() && first + bytes <= pinned.data() + pinned.size();
-    };
-    require(std::any_of(machine.pinned.begin(), machine.pinned.end(), holds),
+    const bool is_upload = kind == cudaMemcpyHostToDevice;
+    require(!is_upload || is_pinned(static_cast<const unsigned char*>(from), bytes),
             "only a copy from pinned memory is sure not to wait");
-    copy(to, from, bytes, kind);
-    machine.uploads.push_back({first, {first, first + bytes}});
+    enqueue(stream, [=, device = current_device()] {
+      ScopedAccess access(device);
+      access.open(is_upload ? to : from, bytes);
+      std::memcpy(to, from, bytes);
+    });
   });
 }
 
 cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t stream) {
   return api_call([&] {
-    require_legacy(stream);
-    ScopedAccess access;
-    access.open(to, bytes);
-    std::memset(to, value, bytes);
+    ++counts.launches;
+    enqueue(stream, [=, device = current_device()] {
+      ScopedAccess access(device);
+      access.open(to, bytes);
+      std::memset(to, value, bytes);
+    });
   });
 }
 
-cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
-  return api_call([&] {
-    require_legacy(stream);
-    wait_for_queue();
-  });
+void emulated_counts(EmulatedCounts* out) {
+  api_call([&] { *out = counts; });
 }
 
-cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
-  return api_call([&] {
-    require(event->recorded_at >= 0, "waiting for an event that was never recorded orders nothing");
-    machine.call_counts.waiting_stream = stream;
-  });
-}
+bool emulated_has_context(int device) { return contexts[device].exists; }
 
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
-  return api_call([&] { *event = &machine.events.emplace_back(CUevent_st{device}); });
-}
-
-cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
-  return api_call([&] {
-    require_legacy(stream);
-    require(event->device == device, "an event belongs to another device");
-    event->recorded_at = machine.call_counts.waits;
-  });
-}
-
-cudaError_t cudaEventSynchronize(cudaEvent_t event) {
-  return api_call([&] {
-    if (event->recorded_at == machine.call_counts.waits) wait_for_queue();
-  });
-}
+void emulated_skip_race_checks() { checks_races = false; }

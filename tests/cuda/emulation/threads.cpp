@@ -166,6 +166,11 @@ const unsigned* warp_exchange(unsigned mask, unsigned value) {
   return block.exchanged;
 }
 
+void count_atomic(const void* at) {
+  const bool is_shared = at >= static_cast<void*>(emulated_block_memory) && at < shared_end();
+  if (!is_shared) ++counts.atomics;
+}
+
 void run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& thread, Order order) {
   gridDim = config.gridDim;
   blockDim = config.blockDim;

@@ -5,8 +5,7 @@ Only here, with bindings/bridge.cpp, does memory pass between the two libraries.
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
@@ -26,6 +25,7 @@ class Function(Protocol):
     """An op with its options filled in, or a function given to `wrap`."""
 
     name: str
+    is_pure: bool  # It uses no tensor of pullback's but its inputs, and keeps none.
 
     def run(self, xs: Sequence[_core.Tensor]) -> Sequence[_core.Tensor]:
         """Computes the results."""
@@ -34,25 +34,30 @@ class Function(Protocol):
         """Serves a call that is not eager, or gives None if it may run as if it were."""
 
 
-@contextlib.contextmanager
-def ordered_with_pytorch(tensors: Sequence[Tensor]) -> Iterator[bool]:
-    """Orders pullback's GPU work with PyTorch's.
+class Gpus:
+    """Lends PyTorch's GPU streams and memory to pullback, which asks when it first needs them."""
 
-    pullback uses CUDA's default stream. If PyTorch's current stream is another one, each is made to
-    wait for the other, and the context yields True.
-    """
-    with contextlib.ExitStack() as stack:
-        on_other_stream = False
-        for device in {x.device for x in tensors if x.is_cuda}:
-            stack.enter_context(torch.cuda.device(device))
-            current, default = torch.cuda.current_stream(), torch.cuda.default_stream()
-            if current != default:
-                on_other_stream = True
-                default.wait_stream(current)
-                # pullback reuses a buffer only once the current stream has copied it.
-                stack.callback(default.wait_stream, current)
-                stack.callback(current.wait_stream, default)
-        yield on_other_stream
+    @staticmethod
+    def stream(index: int) -> int:
+        return int(torch.cuda.current_stream(index).cuda_stream)
+
+    @staticmethod
+    def allocate(index: int, size: int) -> torch.UntypedStorage:
+        return torch.UntypedStorage(size, device=torch.device("cuda", index))
+
+    @staticmethod
+    def tensor(storage: torch.UntypedStorage, dtype: str, shape: list[int]) -> Tensor:
+        """It is no view of another tensor, so autograd lets it be changed in place."""
+        empty = torch.empty(0, dtype=getattr(torch, dtype), device=storage.device)
+        return empty.set_(storage, 0, shape)
+
+
+def name_of_device(device: torch.device | str) -> str:
+    """To PyTorch "cuda" is the current GPU, and to pullback it is the first."""
+    name = str(device)
+    if name == "cuda" and torch.cuda.is_available():
+        return f"cuda:{torch.cuda.current_device()}"
+    return name
 
 
 def made_plain(function: Function, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -74,11 +79,6 @@ def evaluate(
     again.
     """
     call = (function.name, function.run, steps, tensors, torch._C._to_dlpack, tracked, tape)
-    for x in tensors:
-        if x.is_cuda:
-            with ordered_with_pytorch(tensors) as on_other_stream:
-                capsules, varies, tape = _core._evaluate(*call, torch.get_num_threads())
-                results = list(map(torch._C._from_dlpack, capsules))
-                return [y.clone() if on_other_stream else y for y in results], varies, tape
-    capsules, varies, tape = _core._evaluate(*call, torch.get_num_threads())
-    return list(map(torch._C._from_dlpack, capsules)), varies, tape
+    found, varies, tape = _core._evaluate(*call, torch.get_num_threads(), Gpus, function.is_pure)
+    results = [y if isinstance(y, Tensor) else torch._C._from_dlpack(y) for y in found]
+    return results, varies, tape

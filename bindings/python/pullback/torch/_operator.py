@@ -194,6 +194,8 @@ def _is_channels_last(arguments: Mapping[str, Any], name: str) -> bool:
 class Call:
     """An op with its options. It holds no tensor, so that a node of the graph can keep it."""
 
+    is_pure = True
+
     def __init__(self, op: Operator, arguments: Mapping[str, Any], operands: list[str]) -> None:
         self.op, self.name, self.operands = op, op.name, operands
         self.options = dict(arguments)

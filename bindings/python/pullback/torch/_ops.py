@@ -16,6 +16,7 @@ from torch import Tensor
 
 from .. import _core
 from ._batching import Batching
+from ._evaluation import name_of_device
 from ._modes import HALVES
 from ._operator import operator
 from ._schema import Levels, Pair, Size
@@ -116,7 +117,7 @@ def splat(values: Tensor, warp: Tensor, size: Size, data_format: str = "channels
 @functools.wraps(_core.pixel_grid)
 def _pixel_grid(size: Any, dtype: Any = None, device: Any = "cpu") -> _core.Tensor:
     dtype = str(dtype).removeprefix("torch.") if isinstance(dtype, torch.dtype) else dtype
-    return _core.pixel_grid(size, dtype, str(device))
+    return _core.pixel_grid(size, dtype, name_of_device(device))
 
 
 @operator(function=_pixel_grid, has_derivatives=False, batching=Batching(shapes_suffice=False))

@@ -10,7 +10,7 @@ import torch
 
 from .. import _core
 from ._autograd import compute
-from ._evaluation import Step
+from ._evaluation import Step, name_of_device
 from ._modes import HAS_OPERATORS, refuse_tracers, widened
 
 
@@ -50,10 +50,12 @@ def _fill_in(template: Any, tensors: Sequence[Any]) -> Any:
 class _Call:
     """One call of a wrapped function, without its tensors."""
 
+    is_pure = False
+
     def __init__(self, fn: Callable[..., Any], arguments: Any) -> None:
         self.name, self.fn = getattr(fn, "__name__", "wrap"), fn
         arguments = _map_nested(arguments, torch.dtype, lambda x: str(x).removeprefix("torch."))
-        self.arguments = _map_nested(arguments, torch.device, str)
+        self.arguments = _map_nested(arguments, torch.device, name_of_device)
         self.results: Any = None
 
     def run(self, xs: Sequence[_core.Tensor]) -> list[_core.Tensor]:
