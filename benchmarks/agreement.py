@@ -1,4 +1,4 @@
-"""Whether contenders computed the same thing. `agreement.py DEVICE NETWORK...` checks networks."""
+"""Whether contenders computed the same thing. `agreement.py DEVICE NETWORK` checks a network."""
 
 import sys
 
@@ -10,12 +10,18 @@ from cases import NETWORKS, Array, Case, make_inputs
 KINKED_TOLERANCE = 0.05
 
 
+class DisagreementError(Exception):
+    pass
+
+
 def check_elements(case: Case, what: str, ours: Array, theirs: Array) -> None:
     """Every element counts. Rounding scales with a sum's terms, so the mean size is allowed too."""
     tolerance = 2e-2 if case.dtype == "float16" else 2e-3
     a, b = ours.astype(np.float32), theirs.astype(np.float32)
     if wrong := np.sum(~(np.abs(a - b) <= tolerance * (np.abs(b) + np.abs(b).mean()))):
-        sys.exit(f"{what}, in {wrong} of {a.size} elements, by up to {np.abs(a - b).max()}.")
+        raise DisagreementError(
+            f"{what}, in {wrong} of {a.size} elements, by up to {np.abs(a - b).max()}."
+        )
 
 
 def check_agreement(case: Case, form: str, theirs: list[Array], ours: list[Array]) -> None:
@@ -25,11 +31,11 @@ def check_agreement(case: Case, form: str, theirs: list[Array], ours: list[Array
     for i, (a, b) in enumerate(zip(ours, theirs, strict=True)):
         what = f"{case}: {form} disagrees on {f'gradient {i - 1}' if i else 'the result'}"
         if a.shape != b.shape:
-            sys.exit(f"{what}, which is {b.shape} and not {a.shape}.")
+            raise DisagreementError(f"{what}, which is {b.shape} and not {a.shape}.")
         if i == 0 or case not in NETWORKS:
             check_elements(case, what, a, b)
         elif not (error := np.linalg.norm(a - b) / np.linalg.norm(b)) <= KINKED_TOLERANCE:
-            sys.exit(f"{what}, by {error:.1%} of its norm.")
+            raise DisagreementError(f"{what}, by {error:.1%} of its norm.")
 
 
 def check_network(case: Case, device: str) -> None:
@@ -44,6 +50,4 @@ def check_network(case: Case, device: str) -> None:
 
 
 if __name__ == "__main__":
-    for network in NETWORKS:
-        if network.name in sys.argv[2:]:
-            check_network(network, sys.argv[1])
+    check_network(next(case for case in NETWORKS if case.name == sys.argv[2]), sys.argv[1])

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.spatial import cKDTree
 
 Array = NDArray[Any]
 
@@ -26,6 +25,10 @@ class Case:
     dtype: str = "float32"
     operands: tuple[tuple[int, ...], ...] = ()  # the shapes of any more inputs of normal numbers
     forward_only: bool = False
+
+    @property
+    def is_network(self) -> bool:
+        return any(self.op == network.op for network in NETWORKS)
 
 
 def correlation(
@@ -298,6 +301,8 @@ def make_inputs(case: Case) -> tuple[list[Array], list[Array]]:
             warp = (2 * warp + 1) / np.array(space[::-1], np.float32) - 1
         return [data, warp.astype(np.promote_types(case.dtype, "float32"))], []
     if case.op.startswith("flex"):
+        from scipy.spatial import cKDTree  # Only these workloads need SciPy.
+
         points = random.standard_normal((batch, space[0], 3))
         points /= np.linalg.norm(points, axis=-1, keepdims=True)
         ids = np.stack([cKDTree(cloud).query(cloud, case.options["k"])[1].T for cloud in points])

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,18 +26,33 @@ HEADINGS = {
     "inference": "The forward pass alone",
     "sweep": "Other shapes",
 }
+# A GPU has goals of its own: a ratio to PyTorch for these ops, and a share of the bandwidth of a
+# copy for those that do little arithmetic. The rest have none.
+GPU_RATIOS = {"correlation_cost": 3, "resampler": 0.5, "grid_sample": 0.5}
+GPU_BANDWIDTH_SHARE = 0.6
+BANDWIDTH_BOUND = """affine_grid flex_pooling lrn local_response_norm softmax instance_norm
+    batch_norm leaky_relu sin normalize max_pool2d avg_pool2d interpolate concat""".split()
 
 
-def run_script(name: str, arguments: list[str], settings: dict[str, str]) -> None:
+def run_script(name: str, arguments: list[str], settings: dict[str, str]) -> list[str]:
+    """Gives a list of problems, which is empty if the script succeeds."""
     environment = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")} | settings
-    if subprocess.call(
-        [sys.executable, Path(__file__).with_name(name), *arguments], env=environment
-    ):
-        sys.exit(f"{name} {arguments[0]} failed.")
+    command = [sys.executable, str(Path(__file__).with_name(name)), *arguments]
+    failed = subprocess.call(command, env=environment)
+    return [f"{name} {' '.join(arguments[:2])} failed."] if failed else []
+
+
+def milliseconds(seconds: float) -> str:
+    """Two decimals, or three significant digits if those are more."""
+    return f"{1e3 * seconds:.2f}" if seconds >= 1e-3 else f"{1e3 * seconds:#.3g}"
 
 
 def in_own_process(
-    contender: str, arguments: argparse.Namespace, cases: list[Case], folder: str
+    contender: str,
+    arguments: argparse.Namespace,
+    cases: list[Case],
+    folder: str,
+    problems: list[str],
 ) -> Any:
     settings = {}
     if contender == "baseline":
@@ -45,8 +61,12 @@ def in_own_process(
         settings = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 34)}
     print(f"Timing {contender}", file=sys.stderr)
     names = [case.name for case in cases]
-    run_script("worker.py", [contender, arguments.device, folder, *names], settings)
-    return pickle.loads(Path(folder, "timings").read_bytes())
+    if crashed := run_script("worker.py", [contender, arguments.device, folder, *names], settings):
+        problems += crashed
+        return []
+    found, failures = pickle.loads(Path(folder, "timings").read_bytes())
+    problems += failures
+    return found
 
 
 @dataclass
@@ -56,47 +76,62 @@ class Row:
     peer: Timing | None
     baseline: Timing | None
     floor: float
+    on_gpu: bool = False
 
     @property
     def ratio(self) -> float:
         return self.peer.seconds / self.ours.seconds if self.peer else float("nan")
 
-    @property
-    def target(self) -> float:
-        return self.case.target or (2 if self.peer and self.peer.seconds > 1e-3 else 1)
+    def verdict(self) -> tuple[str, bool] | None:
+        """The target, and whether it is met."""
+        if self.on_gpu and self.case.op in BANDWIDTH_BOUND:
+            share = self.floor / self.ours.seconds
+            return f"{GPU_BANDWIDTH_SHARE:.0%} of copy bandwidth", share >= GPU_BANDWIDTH_SHARE
+        if not self.peer:
+            return None
+        on_cpu = self.case.target or (2 if self.peer.seconds > 1e-3 else 1)
+        target = GPU_RATIOS.get(self.case.op) if self.on_gpu else on_cpu
+        return (f"{target}x", self.ratio >= target) if target else None
 
     def cells(self) -> dict[str, str]:
         c, seconds = self.case, self.ours.seconds
         notes = [c.op, "x".join(map(str, c.shape)), *map(str, c.options.values()), c.dtype]
         notes += ["channels last"] * c.channels_last + ["random warp"] * c.scattered
-        cells = {"Workload": c.name if c.target else " ".join(notes), "ms": f"{1e3 * seconds:.2f}"}
+        cells = {"Workload": c.name if c.target else " ".join(notes), "ms": milliseconds(seconds)}
         if c not in NETWORKS + LOOKUPS + INFERENCE and c.op not in ("scalar_chain", "stn_step"):
-            cells["Floor, ms"] = f"{1e3 * self.floor:.2f}"
+            cells["Floor, ms"] = milliseconds(self.floor)
         if self.peer:
-            cells["Fastest peer, ms"] = f"{self.peer.form}, {1e3 * self.peer.seconds:.2f}"
+            cells["Fastest peer, ms"] = f"{self.peer.form}, {milliseconds(self.peer.seconds)}"
             cells["Ahead by"] = f"{self.ratio:.2f}x"
-            cells["Target"] = f"{self.target}x{'' if self.ratio >= self.target else ', missed'}"
+        if verdict := self.verdict():
+            cells["Target"] = verdict[0] + ("" if verdict[1] else ", missed")
         if self.baseline:
-            cells["Baseline, ms"] = f"{1e3 * self.baseline.seconds:.2f}"
+            cells["Baseline, ms"] = milliseconds(self.baseline.seconds)
             cells["Ahead of it by"] = f"{self.baseline.seconds / seconds:.2f}x"
         return cells
 
 
-def measure(cases: list[Case], arguments: argparse.Namespace) -> tuple[list[Row], float, float]:
-    """The rows, then the machine's bytes and operations per second."""
-    if networks := [case.name for case in cases if case in NETWORKS]:
-        print("Checking the networks against PyTorch", file=sys.stderr)
-        run_script("agreement.py", [arguments.device, *networks], {})
+def measure(
+    cases: list[Case], arguments: argparse.Namespace, problems: list[str]
+) -> tuple[list[Row], float, float]:
+    """The rows, then the machine's bytes and operations per second. It adds to `problems`."""
+    for network in (case.name for case in cases if case in NETWORKS):
+        print(f"Checking {network} against PyTorch", file=sys.stderr)
+        problems += run_script("agreement.py", [arguments.device, network], {})
+    on_gpu = arguments.device != "cpu"
     speeds, ours, baseline, peers = [], [], [], []
     with tempfile.TemporaryDirectory() as folder:
+        run = partial(in_own_process, arguments=arguments, folder=folder, problems=problems)
         for _ in range(arguments.rounds):
-            speeds.append(in_own_process("machine", arguments, [], folder))
-            ours += in_own_process("pullback", arguments, cases, folder)
+            speeds += run("machine", cases=[])
+            ours += run("pullback", cases=cases)
             if arguments.baseline:
-                baseline += in_own_process("baseline", arguments, cases, folder)
+                baseline += run("baseline", cases=cases)
             for peer in arguments.peers:
-                if theirs := [case for case in cases if (case in INFERENCE) == (peer in ENGINES)]:
-                    peers += in_own_process(peer, arguments, theirs, folder)
+                theirs = [c for c in cases if on_gpu or (c in INFERENCE) == (peer in ENGINES)]
+                peers += run(peer, cases=theirs) if theirs else []
+    if not speeds or not ours:
+        sys.exit("\n".join(problems))
     bandwidth, rate = np.max(speeds, axis=0)
 
     def fastest(timings: list[Timing], case: Case) -> Any:
@@ -105,10 +140,11 @@ def measure(cases: list[Case], arguments: argparse.Namespace) -> tuple[list[Row]
 
     rows = []
     for case in cases:
-        timing = fastest(ours, case)
+        if not (timing := fastest(ours, case)):
+            continue
         arithmetic = timing.operations * (2 if case.dtype == "float64" else 1) / rate
         floor = max(timing.bytes / bandwidth, arithmetic)
-        rows.append(Row(case, timing, fastest(peers, case), fastest(baseline, case), floor))
+        rows.append(Row(case, timing, fastest(peers, case), fastest(baseline, case), floor, on_gpu))
     return rows, bandwidth, rate
 
 
@@ -166,7 +202,9 @@ def main() -> None:
             f"--baseline must hold the package pullback, but {arguments.baseline} does not"
         )
 
-    rows, bandwidth, rate = measure([c for c in TABLE + sweep() if c.name in table_of], arguments)
+    problems: list[str] = []
+    cases = [case for case in TABLE + sweep() if case.name in table_of]
+    rows, bandwidth, rate = measure(cases, arguments, problems)
     tables: dict[str, list[Row]] = {}
     for row in rows:
         tables.setdefault(table_of[row.case.name], []).append(row)
@@ -176,14 +214,16 @@ def main() -> None:
     print(f"{title}: copies {bandwidth / 1e9:.0f} GB/s, multiplies at {rate / 1e9:.0f} GFLOP/s")
     for table, members in tables.items():
         print_table(HEADINGS[table], [row.cells() for row in members])
-    judged = [row for row in rows if row.peer]
-    print(f"\n{sum(row.ratio >= row.target for row in judged)} of {len(judged)} meet their target.")
+    met = [verdict[1] for row in rows if (verdict := row.verdict())]
+    print(f"\n{sum(met)} of {len(met)} meet their target.")
     if arguments.chart:
         headline = {table: tables[table] for table in ("networks", "geometric") if table in tables}
         draw(headline or tables, title, arguments.chart)
     if arguments.only == [""] and arguments.device == "cpu" and not arguments.sweep:
         sys.stdout.flush()
-        run_script("drop_in.py", [f"--rounds={arguments.rounds}"], {})
+        problems += run_script("drop_in.py", [f"--rounds={arguments.rounds}"], {})
+    if problems:
+        sys.exit("\n".join(problems))
 
 
 if __name__ == "__main__":

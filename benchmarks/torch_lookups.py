@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch_networks import constant
 
 
 def volume_pyramid(
@@ -24,7 +25,7 @@ def volume_pyramid(
         centres = coords.permute(0, 2, 3, 1).reshape(-1, 1, 1, 2)
         windows = []
         for number, level in enumerate(levels):
-            scale = coords.new_tensor([2 / level.shape[3], 2 / level.shape[2]])
+            scale = constant((2 / level.shape[3], 2 / level.shape[2]), coords.dtype, coords.device)
             grid = (centres / 2**number + 0.5) * scale - 1 + window * scale
             sampled = F.grid_sample(level, grid, align_corners=False)
             windows.append(sampled.reshape(batch, height, width, -1))

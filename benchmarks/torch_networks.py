@@ -1,5 +1,6 @@
 """PWC-Net, ResNet-18 and VoxelMorph in PyTorch, with their activations in place to save memory."""
 
+from functools import cache
 from itertools import pairwise
 
 import torch
@@ -7,11 +8,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 
+@cache
+def constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Made once, because PyTorch waits for a GPU each time that it copies numbers there."""
+    return torch.tensor(values, dtype=dtype, device=device)
+
+
 def banded_products(a: Tensor, b: Tensor, shifts: range) -> Tensor:
     """Correlation as one product of rows per vertical shift, of which some diagonals are kept."""
     height, width = a.shape[2:]
     rows, columns = a.permute(2, 0, 3, 1).contiguous(), b.permute(2, 0, 1, 3).contiguous()
-    band = torch.arange(width, device=a.device)[:, None] + torch.tensor(shifts, device=a.device)
+    steps = torch.arange(shifts.start, shifts.stop, shifts.step, device=a.device)
+    band = torch.arange(width, device=a.device)[:, None] + steps
     band = band.expand(height, len(a), -1, -1)
     costs = torch.cat([(rows @ columns[u : u + height]).gather(3, band) for u in shifts], 3)
     return costs.permute(1, 3, 0, 2)
@@ -21,7 +29,7 @@ def warp(image: Tensor, flow: Tensor) -> Tensor:
     size = image.shape[2:]
     axes = torch.meshgrid([torch.arange(n, device=flow.device) for n in size], indexing="ij")
     places = torch.stack(axes[::-1], -1) + flow.movedim(1, -1)
-    scale = flow.new_tensor([2 / (n - 1) for n in reversed(size)])
+    scale = constant(tuple(2 / (n - 1) for n in reversed(size)), flow.dtype, flow.device)
     return F.grid_sample(image, places * scale - 1, align_corners=True)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import models
 import pullback_networks
-from cases import LOOKUPS, NETWORKS, Array, Case, make_cotangent, make_weights
+from cases import LOOKUPS, Array, Case, make_cotangent, make_weights
 
 import pullback as pb
 
@@ -40,8 +40,8 @@ def forms(
 ) -> Iterator[tuple[str, Callable[[], Any]]]:
     xs = [pb.tensor(x, device=device, requires_grad=not case.forward_only) for x in tracked]
     others = [pb.tensor(x, device=device) for x in fixed]
-    f: Any = network(case, device) if case in NETWORKS else forward(case)
-    weights = [p for _, p in sorted(f.named_parameters())] if case in NETWORKS else []
+    f: Any = network(case, device) if case.is_network else forward(case)
+    weights = [p for _, p in sorted(f.named_parameters())] if case.is_network else []
     cotangent = pb.tensor(make_cotangent(case, f(*xs, *others).shape), device=device)
 
     def step() -> list[Any]:

@@ -11,7 +11,7 @@ import torch_networks
 from cases import LOOKUPS, NETWORKS, Array, Case, make_cotangent, make_weights
 from torch import Tensor
 from torch_lookups import deform_conv2d, deformable_attention, volume_pyramid
-from torch_networks import banded_products
+from torch_networks import banded_products, constant
 
 torch.backends.cuda.matmul.allow_tf32 = False
 torch.backends.cudnn.allow_tf32 = False
@@ -34,8 +34,8 @@ def correlation_cost(products: Callable[..., Tensor], case: Case, a: Tensor, b: 
 
 
 def resampler(data: Tensor, warp: Tensor) -> Tensor:
-    size = torch.tensor(data.shape[:1:-1], device=warp.device)
-    return F.grid_sample(data, warp * (2 / (size - 1).to(warp.dtype)) - 1, align_corners=True)
+    scale = constant(tuple(2 / (n - 1) for n in data.shape[:1:-1]), warp.dtype, warp.device)
+    return F.grid_sample(data, warp * scale - 1, align_corners=True)
 
 
 def neighbours(x: Tensor, ids: Tensor) -> Tensor:
