@@ -1,10 +1,9 @@
 #!/usr/bin/env bash
-# Time the workloads beside their peers. Also: bench sweep|memory|drop_in|raft|profile|scale|cliffs|small|cuda.
+# Time the workloads beside their peers. Also: bench sweep|memory|drop_in|raft|profile|scale|cliffs|small.
 source "$(dirname "$0")/common.sh"
 
 part=table
 [[ ${1:--} == -* ]] || { part=$1 && shift; }
-cuda=OFF
 case $part in
   table) command=(compare.py) ;;
   sweep) command=(compare.py --sweep) ;;
@@ -15,7 +14,6 @@ case $part in
   scale) command=(scale.py) ;;
   cliffs) command=(cliffs.py) ;;
   small) command=(small.py build-bench/lib) ;;
-  cuda) command=(compare.py --device cuda --peers torch) && cuda=ON ;;
   *) echo "Usage: ./dev bench [sweep|memory|drop_in|raft|profile WORKLOAD|scale|cliffs|small|cuda] [--help]" >&2 && exit 2 ;;
 esac
 
@@ -36,7 +34,7 @@ if [[ ${command[0]} == compare.py ]]; then
   [[ $* != *--chart* ]] || packages+=(matplotlib)
 fi
 need_pip "${packages[@]}"
-build build-bench -DPULLBACK_CUDA=$cuda -DPULLBACK_TESTS=OFF -DPULLBACK_EXAMPLES=OFF \
+build build-bench "$(cuda_option "$@")" -DPULLBACK_TESTS=OFF -DPULLBACK_EXAMPLES=OFF \
   -DPULLBACK_PYTHON=ON -DPython_EXECUTABLE="$PYTHON" -DPULLBACK_CPU_SETS="$(instruction_set)"
 
 PYTHONPATH=$ROOT/build-bench/python exec "$PYTHON" "benchmarks/${command[0]}" "${command[@]:1}" "$@"

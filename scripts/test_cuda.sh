@@ -1,75 +1,105 @@
 #!/usr/bin/env bash
-# Test the CUDA back end on a GPU or, where there is none, on its emulation.
-source "$(dirname "$0")/common.sh"
+# Test the CUDA back end on a GPU or, without one, on its emulation. Arguments name the stages.
+source "$(dirname "$0")/cuda.bash"
 
-tree=$ROOT/build-cuda
-export PULLBACK_TEST_DEVICE=cuda
-unset PULLBACK_CUDA_BACKEND PULLBACK_CACHE_MB
+export PULLBACK_TEST_DEVICE=cuda PYTHONUNBUFFERED=1
+# A convolution works in pieces only once it fills its scratch, which a large GPU makes rare.
+export PULLBACK_CONV_SCRATCH_MB=1
+# This cache grows with each new shape, which the test of resident memory would take for a leak.
+export CUBLASLT_HEURISTICS_CACHE_CAPACITY=0
 
-status=0
-run() {
-  echo "-- ${*//$tree\//}"
-  "$@" --gtest_brief=1 || status=1
+SUITE=$TREE/tests/pullback_tests
+KERNEL_TESTS=$TREE/tests/cuda/pullback_cuda_tests
+# These test promises that only the CPU makes.
+CPU_ONLY='MemoryCap.*:LongSums.MatrixProducts:Ulps.PowersThatFitAreExact:Pyramid.TwelveLookupsHoldAFewMaps'
+LARGE='Heavy.*:LargeSizes.*'
+DERIVATIVES='*ThirdOrder*'
+# A shard may get no test that uses the GPU.
+SANITIZER=(compute-sanitizer --error-exitcode 1 --require-cuda-init no)
+PARITY='Parity*:Scatter*'
+
+if $HAS_GPU; then
+  STAGES=(build build-tests kernels streams sanitize suite python derivatives memcheck)
+else
+  STAGES=(build build-tests kernels streams sanitize suite python derivatives nvcc)
+fi
+
+stage_build_tests() {
+  # Naming the demo makes it an error that a library which it needs is missing.
+  local targets=(pullback_tests pullback_cuda_tests spatial_transformer)
+  $HAS_GPU || targets+=(pullback_emulation_tests)
+  build_targets pullback_python "$BACKEND" "${targets[@]}"
 }
 
-build_tests() {
-  need_apt libgtest-dev "${DEMO_PACKAGES[@]}"
-  build "$tree" -DPULLBACK_TESTS=ON -DPULLBACK_EXAMPLES=ON -DPULLBACK_MPI=OFF \
-    -DPULLBACK_PYTHON=$with_python -DPython_EXECUTABLE="$PYTHON" "$@"
-  [[ -x $tree/examples/spatial_transformer ]] || left_out+=" The demo was not built."
+# Each shard takes some of a GPU's memory, so there are at most 16. `nproc` obeys this variable.
+sharded() { OMP_THREAD_LIMIT=16 in_time bash -c "$(declare -f in_shards); in_shards \"\$@\"" - "$@"; }
+
+# The files whose tests take no device are left out, so that their imports need not be there.
+device_tests() {
+  local files
+  mapfile -t files < <(grep -lE '[(, ](torch_)?device[,)]' tests/python/test_*.py)
+  in_time "$PYTHON" -m pytest -q -rfEs -p no:cacheprovider -m "$1" "${files[@]}"
 }
 
-on_gpu() {
-  where="on $(nvidia-smi --query-gpu=name --format=csv,noheader | sed -n 1p)"
-  echo "Testing $where."
-  build_tests -DPULLBACK_CUDA=ON -DPULLBACK_EMULATE_CUDA=OFF
-  run "$tree/tests/pullback_tests"
-  run "$tree/tests/cuda/pullback_cuda_tests"
+stage_kernels() {
+  stage_build_tests
+  # Some of these fill the memory, so they run one at a time, and the emulated GPU is a small one.
+  PULLBACK_EMULATED_MB=256 in_time "$KERNEL_TESTS" --gtest_brief=1
+}
 
-  if ! command -v compute-sanitizer >/dev/null; then
-    left_out+=" compute-sanitizer is not on PATH, so it was not run."
+stage_streams() {
+  stage_build_tests
+  if $HAS_GPU; then
+    device_tests torch_device
+  else
+    "$TREE/tests/cuda/pullback_emulation_tests" --gtest_brief=1
+    "$PYTHON" -m pytest -q -rfEs -p no:cacheprovider tests/python/test_cuda_emulated.py
+  fi
+}
+
+# Without the cache, each buffer is fresh and ends where its array does.
+stage_sanitize() {
+  stage_build_tests
+  export PULLBACK_CACHE_MB=0
+  if ! $HAS_GPU; then
+    sharded "$KERNEL_TESTS" --gtest_filter="$PARITY"
     return
   fi
-  # Without the cache, each buffer is fresh and ends where its array does.
-  local sanitize=(env PULLBACK_CACHE_MB=0 compute-sanitizer --error-exitcode 1 --tool)
-  run "${sanitize[@]}" memcheck "$tree/tests/pullback_tests" \
-    --gtest_filter='Catalogue.*Values*:Catalogue.*Adjoint*:Required*:*Faults.*'
+  local tool status=0
   for tool in memcheck initcheck racecheck synccheck; do
-    run "${sanitize[@]}" $tool "$tree/tests/cuda/pullback_cuda_tests" --gtest_filter='Parity*:Scatter*'
+    echo "-- $tool"
+    TIME_LIMIT=110 sharded "${SANITIZER[@]}" --tool $tool "$KERNEL_TESTS" \
+      --gtest_filter="$PARITY" || status=1
   done
+  return $status
 }
 
-on_emulation() {
-  where="on the emulation, not on a GPU"
-  echo "There is no GPU. Testing $where."
-  local nvcc=ON
-  command -v "${CUDACXX:-nvcc}" >/dev/null ||
-    { nvcc=OFF && left_out+=" There is no nvcc, so the real back end was not compiled."; }
-  need_apt libboost-context-dev
-  build_tests -DPULLBACK_CUDA=$nvcc -DPULLBACK_EMULATE_CUDA=ON
-
-  export PULLBACK_CUDA_BACKEND=$tree/lib/libpullback_cuda_emulation.so
-  run "$tree/tests/cuda/pullback_emulation_tests"
-  # A small GPU fills up quickly, and makes convolutions work in pieces.
-  export PULLBACK_EMULATED_MB=256
-  run "$tree/tests/cuda/pullback_cuda_tests"
-  # Without the cache, each buffer is poisoned and ends where its array does.
-  export PULLBACK_CACHE_MB=0
-  run "$tree/tests/cuda/pullback_cuda_tests" --gtest_filter='Parity*:Scatter*'
-  unset PULLBACK_EMULATED_MB
-  # An emulated GPU uses one core, so the long suite is shared among several.
-  echo "-- tests/pullback_tests"
-  in_shards "$tree/tests/pullback_tests" --gtest_filter='-Heavy.*:LargeSizes.*' || status=1
+stage_suite() {
+  stage_build_tests
+  sharded "$SUITE" --gtest_filter="-$CPU_ONLY:$DERIVATIVES$($HAS_GPU || echo ":$LARGE")"
 }
 
-# The Python packages are not installed here, so that a machine with no network can run the rest.
-with_python=ON left_out=
-"$PYTHON" -c 'import pybind11, pytest' 2>/dev/null ||
-  { with_python=OFF && left_out+=" The Python tests need the environment that ./dev test makes."; }
+stage_python() {
+  stage_build
+  device_tests 'device and not torch_device'
+}
 
-if [[ $(nvidia-smi -L 2>/dev/null) == GPU* ]]; then on_gpu; else on_emulation; fi
-if [[ $with_python == ON ]]; then
-  PYTHONPATH=$tree/python "$PYTHON" -m pytest -q -m device || status=1
-fi
-echo "The CUDA tests $( ((status)) && echo FAILED || echo passed) $where.$left_out"
-exit $status
+stage_derivatives() {
+  stage_build_tests
+  sharded "$SUITE" --gtest_filter="$DERIVATIVES"
+}
+
+stage_memcheck() {
+  stage_build_tests
+  # The gradient checks would repeat the same small launches many thousand times under the sanitizer.
+  # Tests that run out of memory on purpose make CUDA's calls fail, which is no fault.
+  PULLBACK_CACHE_MB=0 sharded "${SANITIZER[@]}" --report-api-errors no \
+    "$SUITE" --gtest_filter="-$CPU_ONLY:Heavy.*:$DERIVATIVES"
+}
+
+stage_nvcc() {
+  [[ $HAS_NVCC == ON ]] || { echo "There is no nvcc to compile the real back end." && return 1; }
+  build_targets pullback_cuda
+}
+
+run_stages test "$@"

@@ -5,7 +5,6 @@ import functools
 import itertools
 from unittest import mock
 
-import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -50,8 +49,9 @@ def test_a_borrowed_mask_that_its_owner_spoils_still_selects():
 
 
 @pytest.mark.parametrize("door", [pb.tensor, pb.from_dlpack])
-@pytest.mark.parametrize("dtype", [*"? i1 u1 i2 u2 i4 u4 i8 f2 f4 f8".split(), ml_dtypes.bfloat16])
+@pytest.mark.parametrize("dtype", "? i1 u1 i2 u2 i4 u4 i8 f2 f4 f8 bfloat16".split())
 def test_any_order_of_bytes_alignment_and_strides_at_the_highest_rank(door, dtype):
+    pytest.importorskip("ml_dtypes")  # which teaches NumPy the name bfloat16
     shape = (2, *[1] * 9, 3, 2)
     values = (np.arange(12) * 9 - (0 if np.dtype(dtype).kind in "ub" else 50)).astype(dtype)
     for swapped, shift in itertools.product([False, True], [0, 1]):

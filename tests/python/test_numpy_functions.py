@@ -4,7 +4,6 @@ import warnings
 
 import numpy as np
 import pytest
-import scipy.linalg
 
 import pullback as pb
 
@@ -45,7 +44,7 @@ def test_reductions_take_numpys_other_options(w):
         ("numpy.linalg.norm", lambda w: np.linalg.norm([w[0], w[1]])),
         ("numpy.mean", lambda w: np.mean([w, w])),
         ("numpy.array", lambda w: np.array([[w[0], 0], [0, w[1]]])),
-        ("scipy.linalg.norm", scipy.linalg.norm),
+        ("scipy.linalg.norm", lambda w: pytest.importorskip("scipy.linalg").norm(w)),
     ],
 )
 def test_a_function_that_drops_the_gradient_warns_at_the_users_line(name, call, w):
