@@ -9,7 +9,8 @@ export PYTHONPATH=$TREE/python${PYTHONPATH:+:$PYTHONPATH}
 
 if [[ -d $OFFLINE && ! -x $PYTHON ]]; then
   PYTHON=$(command -v python3)
-  PYTHONPATH+=:$OFFLINE/python
+  version=$("$PYTHON" -c 'import sysconfig; print(sysconfig.get_python_version())')
+  PYTHONPATH+=:$OFFLINE/python:$OFFLINE/python$version
   export CMAKE_PREFIX_PATH=$OFFLINE/usr${CMAKE_PREFIX_PATH:+:$CMAKE_PREFIX_PATH}
   need_apt() { :; }
   need_pip() { :; }

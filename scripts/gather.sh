@@ -6,6 +6,8 @@ source "$(dirname "$0")/common.sh"
 debian=(libeigen3-dev libgtest-dev nlohmann-json3-dev libcli11-dev libstb-dev zlib1g-dev)
 # Neither depends on the version of Python.
 python=("$PYBIND11" 'safetensors>=0.8')
+# ml_dtypes does, and the other machine's version is not known.
+python_versions=(3.10 3.11 3.12 3.13 3.14)
 max_megabytes=40
 
 folder=$ROOT/.offline
@@ -17,8 +19,12 @@ mkdir "$folder"
 dpkg-query --listfiles "${debian[@]}" | grep -E '^/usr/(include|lib|share/(cmake|eigen3))/' |
   while read -r file; do [[ ! -f $file || -L $file ]] || echo "${file#/}"; done |
   (cd / && xargs --delimiter='\n' cp --parents --target-directory="$folder")
-"$PYTHON" -m pip install --quiet --disable-pip-version-check --no-deps --no-compile \
-  --target "$folder/python" "${python[@]}"
+install=("$PYTHON" -m pip install --quiet --disable-pip-version-check --no-deps --no-compile)
+"${install[@]}" --target "$folder/python" "${python[@]}"
+for version in "${python_versions[@]}"; do
+  "${install[@]}" --target "$folder/python$version" --python-version "$version" \
+    --only-binary :all: ml_dtypes
+done
 
 megabytes=$(du --summarize --block-size=1MB "$folder" | cut -f1)
 echo "$folder holds $megabytes MB. Take it along with the repository."

@@ -14,14 +14,16 @@ KERNEL_TESTS=$TREE/tests/cuda/pullback_cuda_tests
 CPU_ONLY='MemoryCap.*:LongSums.MatrixProducts:Ulps.PowersThatFitAreExact:Pyramid.TwelveLookupsHoldAFewMaps'
 LARGE='Heavy.*:LargeSizes.*'
 DERIVATIVES='*ThirdOrder*'
+# These two take longer on the emulation than all the other ops' together.
+CORRELATION='*ThirdOrder/correlation_cost:*ThirdOrder/spatial_correlation_sample'
 # A shard may get no test that uses the GPU.
 SANITIZER=(compute-sanitizer --error-exitcode 1 --require-cuda-init no)
 PARITY='Parity*:Scatter*'
 
 if $HAS_GPU; then
-  STAGES=(build build-tests kernels streams sanitize suite python derivatives memcheck)
+  STAGES=(build build-tests kernels streams sanitize suite python derivatives correlation memcheck)
 else
-  STAGES=(build build-tests kernels streams sanitize suite python derivatives nvcc)
+  STAGES=(build build-tests kernels streams sanitize suite python derivatives correlation nvcc)
 fi
 
 stage_build_tests() {
@@ -86,7 +88,12 @@ stage_python() {
 
 stage_derivatives() {
   stage_build_tests
-  sharded "$SUITE" --gtest_filter="$DERIVATIVES"
+  sharded "$SUITE" --gtest_filter="$DERIVATIVES-$CORRELATION"
+}
+
+stage_correlation() {
+  stage_build_tests
+  sharded "$SUITE" --gtest_filter="$CORRELATION"
 }
 
 stage_memcheck() {

@@ -45,7 +45,8 @@ struct LrnPlan {
     const int64_t halo_y = along_rows ? 0 : reach;
     const int64_t halo_x = along_rows ? ceil_div(reach, size) * size : 0;
     pitch = columns + halo_x * 2 * halos;
-    rows = std::clamp<int64_t>(tile_packs * size / pitch, 1, height);
+    // A wide window gets a tile at least as long as its halos, which are work done twice.
+    rows = std::clamp<int64_t>(std::max(tile_packs * size / pitch, 2 * halo_y), 1, height);
     tiles = IndexSpace<3>(along_rows ? 1 : w.axis.outer, ceil_div(height, rows),
                           ceil_div(width, columns));
     for (int i = 0; i <= halos; ++i) {
