@@ -213,6 +213,13 @@ __device__ __forceinline__ void store_sums(const ForwardPlan<T>& plan, const Til
   }
 }
 
+/// Where a tile lies. It waits in shared memory, after the stage, until the sums are stored,
+/// because the main loop has no registers to spare.
+struct TilePlace {
+  int64_t n;
+  TileExtent rows, columns;
+};
+
 template <class T>
 __global__ void __launch_bounds__(block_size, sizeof(T) == 4 ? 2 : 1)
     correlate(const __grid_constant__ ForwardPlan<T> plan, const T* __restrict__ a,
@@ -222,11 +229,14 @@ __global__ void __launch_bounds__(block_size, sizeof(T) == 4 ? 2 : 1)
   const T* row_of_a = shared_memory<T>() + row * tile_columns + column;
   const T* row_of_b =
       shared_memory<T>() + plan.slots_of_a + (row + u) * tile_columns_with_halo + column;
+  auto* place = reinterpret_cast<TilePlace*>(shared_memory<T>() + plan.stage_channels * tile_slots);
 
   for (const int64_t tile : tiles_of_block(plan.tiles.size)) {
     const auto [n, tile_y, tile_x] = plan.tiles.unravel(tile).at;
     const TileExtent rows = plan.y.extent(tile_y), columns = plan.x.extent(tile_x);
     const bool active = row < rows.positions && u < rows.shifts && column < columns.positions;
+    __syncthreads();  // The tile before may still be storing its sums.
+    if (threadIdx.x == 0) *place = {n, rows, columns};
     const int64_t image = n * plan.channels * plan.plane;
     Loader<T> loader(plan, rows, columns, a + image, b + image);
     // The first stage takes the odd channels, and zeros, so that the loop has only whole stages.
@@ -256,7 +266,7 @@ __global__ void __launch_bounds__(block_size, sizeof(T) == 4 ? 2 : 1)
       }
     }
     __syncthreads();
-    store_sums(plan, rows, columns, n, sums, volume);
+    store_sums(plan, place->rows, place->columns, place->n, sums, volume);
   }
 }
 
@@ -264,7 +274,8 @@ template <class T>
 void run_planar(const Correlate& k) {
   if (k.arrays.missing != Missing::output) return correlation_gradient(k);
   const ForwardPlan<T> plan(k);
-  const Grid grid{plan.tiles.size, block_size, sizeof(T) * plan.stage_channels * tile_slots};
+  const size_t stage_bytes = sizeof(T) * plan.stage_channels * tile_slots;
+  const Grid grid{plan.tiles.size, block_size, stage_bytes + sizeof(TilePlace)};
   launch_kernel(correlate<T>, grid, plan, as<T>(k.arrays.first), as<T>(k.arrays.second),
                 as<T>(k.arrays.result));
 }
