@@ -150,6 +150,15 @@ TABLES = {
 TABLE = [case for table in TABLES.values() for case in table]
 
 
+def choose(tables: dict[str, list[Case]], words: list[str]) -> dict[str, list[Case]]:
+    """The workloads whose name, op or table holds one of the words, without the empty tables."""
+    chosen = {
+        table: [c for c in cases if any(word in f"{c.name} {c.op} {table}" for word in words)]
+        for table, cases in tables.items()
+    }
+    return {table: cases for table, cases in chosen.items() if cases}
+
+
 def sweep() -> list[Case]:
     """Sixty-four other shapes, the same on every run."""
     random = np.random.default_rng(0)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from cases import INFERENCE, LOOKUPS, NETWORKS, TABLE, TABLES, Case, sweep
+from cases import INFERENCE, LOOKUPS, NETWORKS, TABLE, TABLES, Case, choose, sweep
 from worker import Timing
 
 ENGINES = ["openvino", "opencv"]  # They run the table "inference", and the other peers the rest.
@@ -187,12 +187,8 @@ def main() -> None:
     add("--rounds", type=int, default=1, help="turns that each contender takes")
     add("--chart", type=Path, help="a picture to write, of the networks and the geometric ops")
     arguments = parser.parse_args()
-    table_of = {
-        case.name: table
-        for table, cases in ({"sweep": sweep()} if arguments.sweep else TABLES).items()
-        for case in cases
-        if any(word in f"{case.name} {case.op} {table}" for word in arguments.only)
-    }
+    chosen = choose({"sweep": sweep()} if arguments.sweep else TABLES, arguments.only)
+    table_of = {case.name: table for table, cases in chosen.items() for case in cases}
     if not table_of:
         parser.error(f"no workload matches {' or '.join(arguments.only)}")
     if arguments.rounds < 1:

@@ -9,7 +9,7 @@ import dataclasses
 import math
 
 import with_pullback
-from cases import LOOKUPS, TABLES, Case, make_inputs
+from cases import LOOKUPS, TABLES, Case, choose, make_inputs
 from compare import HEADINGS, print_table
 from emulation import count, machine
 
@@ -54,17 +54,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", default=[""], metavar="WORD")
     words = parser.parse_args().only
-    chosen = {
-        table: [c for c in cases if any(word in f"{c.name} {c.op} {table}" for word in words)]
-        for table, cases in TABLES.items()
-    }
-    if not any(chosen.values()):
+    if not (chosen := choose(TABLES, words)):
         parser.error(f"no workload matches {' or '.join(words)}")
     machine.emulated_skip_race_checks()
     print("Counts for one warm step on the emulation. They are not times.")
     for table, cases in chosen.items():
-        if cases:
-            print_table(HEADINGS[table], [row(case) for case in cases])
+        print_table(HEADINGS[table], [row(case) for case in cases])
 
 
 if __name__ == "__main__":

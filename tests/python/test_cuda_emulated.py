@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 import torch
 from launching import ROOT
+from test_dlpack import Producer
 
 import pullback as pb
 import pullback.torch as pbt
@@ -35,18 +36,6 @@ def side():
 
 def on_gpu(*values):
     return pb.tensor(values, device="cuda")
-
-
-class Producer:
-    """Another library's array, which notes the streams that it is asked to order."""
-
-    def __init__(self, x):
-        self.x, self.streams = x, []
-        self.__dlpack_device__ = x.__dlpack_device__
-
-    def __dlpack__(self, stream=None):
-        self.streams.append(stream)
-        return self.x.__dlpack__(stream=stream)
 
 
 def test_an_import_is_asked_for_on_the_current_stream(side):
