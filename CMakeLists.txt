@@ -58,6 +58,7 @@ target_compile_options(pullback PRIVATE $<$<CONFIG:Release>:-O2> ${direct_calls_
 target_link_options(pullback PRIVATE ${direct_calls_link_options})
 set_source_files_properties(core/foreign.cpp PROPERTIES
   COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)  # its loops convert whole images
+include(cmake/tape_page.cmake)
 
 # A back end is a shared object that the library loads at run time.
 function(pullback_add_backend name)

@@ -25,6 +25,10 @@ void notify_computed(std::string_view name, Tensors inputs, const Tensor& output
   notify_all([&](Observer& observer) { observer.computed(name, inputs, output); });
 }
 
+void detail::notify_written(const Notation& notation, Tensors further_inputs) {
+  notify_all([&](Observer& observer) { observer.written(notation, further_inputs); });
+}
+
 void notify_arrived(const Node& node, const Tensor& g) {
   notify_all([&](Observer& observer) { observer.arrived(node, g); });
 }

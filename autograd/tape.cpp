@@ -26,7 +26,8 @@ Node::Node(std::string_view name, const Array& value)
       sequence(++nodes_so_far),
       shape(value.shape()),
       dtype(value.dtype()),
-      device(value.device()) {}
+      device(value.device()),
+      call_number(Call::count()) {}
 
 bool detail::is_tracked(std::string_view name, const Array& out, Tensors inputs) {
   if (!out) throw ValueError("record: ", name, " gave no result.");

@@ -141,7 +141,18 @@ DType get_dtype(const TensorObject& x) { return x.current().dtype(); }
 Device get_device(const TensorObject& x) { return x.current().device(); }
 bool get_requires_grad(const TensorObject& x) { return x.current().requires_grad(); }
 bool get_is_parameter(const TensorObject& x) { return x.parameter && !x.parameter.is_buffer(); }
-Tensor get_grad(const TensorObject& x) { return x.parameter ? x.parameter.grad() : none; }
+
+Tensor get_grad(const TensorObject& x) {
+  if (x.parameter) return x.parameter.grad();
+  if (!x.value.requires_grad()) return none;
+  constexpr const char* reason =
+      "grad: this tensor is an intermediate result, and backward keeps gradients only for "
+      "parameters, so its grad is None. To get the gradient of an intermediate h, call "
+      "pullback.gradients(loss, [h]) before loss.backward(). To see every gradient of a function "
+      "f, use pullback.tape(f, *xs).";
+  if (PyErr_WarnEx(PyExc_UserWarning, reason, 1) < 0) throw py::error_already_set();
+  return none;
+}
 
 /// The usual lookup, with our spelling in the error for a name of PyTorch's.
 PyObject* get_attribute(PyObject* self, PyObject* name) {
@@ -208,7 +219,8 @@ PyGetSetDef attributes[] = {
      "Whether the tensor was made with `requires_grad=True`, and so can be given a new value."},
     {"grad", getter<get_grad>, set_grad,
      "The gradient that `backward` has added up for this parameter, or None if there is none or\n"
-     "the tensor is not a parameter. Set it to None to clear it."},
+     "the tensor is not a parameter. Set it to None to clear it. Asking an intermediate result\n"
+     "for it warns, and says how to get that gradient."},
     {"T", getter<get_transpose>, nullptr, "The transpose: a copy with the axes in reverse order."},
     {"mT", get_matrix_transpose, nullptr, "A copy with the last two axes swapped."},
     {}};

@@ -10,10 +10,25 @@ namespace {
 /// One for each `with detect_nan()` block that this thread is inside.
 thread_local std::vector<std::unique_ptr<DetectNan>> detectors;
 
+/// Calls a Python function after each op, so that it can see which variables hold the results.
+class AfterEachOp : Observer {
+ public:
+  explicit AfterEachOp(py::handle function) : function_(function) {}
+
+ private:
+  void computed(std::string_view, Tensors, const Tensor&) override {
+    const py::gil_scoped_acquire gil;
+    function_();
+  }
+  bool wants_gradients() const override { return false; }
+
+  py::handle function_;
+};
+
 /// `tape(f, *xs)`. `names` are those of f's parameters.
 py::object tape_of_run(py::handle f, const std::vector<std::optional<Tensor>>& xs,
                        const std::vector<std::string>& names,
-                       const std::optional<Tensor>& cotangent) {
+                       const std::optional<Tensor>& cotangent, py::handle after_each_op) {
   std::vector<Tensor> arguments;
   arguments.reserve(xs.size());
   for (const auto& x : xs) arguments.push_back(x.value_or(none));
@@ -22,6 +37,7 @@ py::object tape_of_run(py::handle f, const std::vector<std::optional<Tensor>>& x
     for (size_t i = 0; i < std::min(inputs.size(), names.size()); ++i) {
       if (inputs[i].requires_grad() && name_of(arguments[i]).empty()) named(inputs[i], names[i]);
     }
+    const AfterEachOp observer(after_each_op);
     const py::object result = f(*to_tuple(inputs));
     if (const TensorObject* tensor = as_tensor_object(result)) return tensor->current();
     throw TypeError("tape: the function must give a tensor, but its result is ",
@@ -36,6 +52,26 @@ py::tuple describe_step(py::handle tape, int64_t position) {
   const Tape::Step& step = capsule_value<Tape>(tape).steps.at(position);
   return py::make_tuple(step.op, step.name, step.shape, step.dtype, step.inputs, step.value,
                         step.cotangent, to_tuple(step.gradients));
+}
+
+/// The constants that have an axis and no name.
+std::vector<Tensor> unnamed_data(py::handle tape) {
+  std::vector<Tensor> data;
+  for (const auto& [name, value] : capsule_value<Tape>(tape).constants) {
+    if (name.empty() && value.rank() > 0) data.push_back(value);
+  }
+  return data;
+}
+
+/// A copy of the tape, in which each of `xs` goes by its entry of `names`.
+py::object with_names(py::handle tape, const std::vector<std::string>& names,
+                      const std::vector<Tensor>& xs) {
+  std::vector<std::pair<std::string, Tensor>> tensors;
+  tensors.reserve(names.size());
+  for (size_t i = 0; i < names.size(); ++i) tensors.emplace_back(names[i], xs.at(i));
+  Tape copy = capsule_value<Tape>(tape);
+  copy.add_names(tensors);
+  return make_capsule(std::move(copy));
 }
 
 /// A tracked tensor is returned as the same Python object, so that a parameter stays a parameter.
@@ -66,7 +102,11 @@ const Bindings bindings([](py::module_& m) {
   def(tensor_class(), "named(self, name) -> Tensor", named_doc, with_name);
 
   def(m, "_tape(y)", "", [](const Tensor& y) { return make_capsule(tape(y)); });
-  def(m, "_tape_of_run(f, xs, names, cotangent)", "", tape_of_run);
+  def(m, "_tape_of_run(f, xs, names, cotangent, after_each_op)", "", tape_of_run);
+  def(m, "_tape_unnamed_data(tape) -> list[Tensor]", "", unnamed_data);
+  def(m, "_tape_with_names(tape, names, xs) -> object", "", with_names);
+  def(m, "_tape_explain(tape) -> str", "",
+      [](py::handle tape) { return capsule_value<Tape>(tape).explain(); });
   def(m, "_tape_size(tape) -> int", "",
       [](py::handle tape) { return capsule_value<Tape>(tape).size(); });
   def(m, "_tape_step(tape, position)", "", describe_step);

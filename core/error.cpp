@@ -6,6 +6,7 @@
 namespace pullback {
 namespace {
 thread_local const char* current_call = nullptr;
+thread_local std::uint32_t calls_begun = 0;
 thread_local bool prepared = false;
 }  // namespace
 
@@ -20,6 +21,7 @@ std::string to_text(double number) {
 Call::Call(const char* name) : outermost_(current_call == nullptr) {
   if (!outermost_) return;
   current_call = name;
+  ++calls_begun;
   if (!prepared) prepare_thread();
 }
 
@@ -32,6 +34,7 @@ Call::~Call() {
 }
 
 const char* Call::current() { return current_call; }
+std::uint32_t Call::count() { return calls_begun; }
 
 std::string Error::with_call(const std::string& message) {
   return current_call != nullptr ? text(current_call, ": ", message) : message;

@@ -93,6 +93,11 @@ struct Operands {
   /// that may have the shape of `out`, and are summed here over the axes that were broadcast.
   template <class GradA, class GradB>
   Tensor record(const char* name, Array out, GradA grad_a, GradB grad_b) const {
+    Tensor y = record_unrounded(name, std::move(out), std::move(grad_a), std::move(grad_b));
+    return y.dtype() == precision.result ? y : precision.out(y);
+  }
+  template <class GradA, class GradB>
+  Tensor record_unrounded(const char* name, Array out, GradA grad_a, GradB grad_b) const {
     auto rule = [grad_a = std::move(grad_a), grad_b = std::move(grad_b)](const Tensor& g,
                                                                          Needed needed) {
       Gradients gradients(2);
@@ -105,9 +110,8 @@ struct Operands {
       return x.requires_grad() && x.shape() != out.shape();
     };
     const bool sums = is_stretched(a) || is_stretched(b);
-    Tensor y = sums ? pullback::record(name, std::move(out), {a, b}, summed(std::move(rule)))
-                    : pullback::record(name, std::move(out), {a, b}, std::move(rule));
-    return y.dtype() == precision.result ? y : precision.out(y);
+    return sums ? pullback::record(name, std::move(out), {a, b}, summed(std::move(rule)))
+                : pullback::record(name, std::move(out), {a, b}, std::move(rule));
   }
 
   /// `rule`, with each gradient summed to the shape of its operand.
@@ -351,7 +355,9 @@ Tensor where(const Tensor& condition, const Operand& a, const Operand& b) {
 
   auto grad_a = [condition](const Tensor& g) { return where(condition, g, 0); };
   auto grad_b = [condition](const Tensor& g) { return where(condition, 0, g); };
-  return in.record("where", std::move(out), std::move(grad_a), std::move(grad_b));
+  Tensor y = in.record_unrounded("where", std::move(out), std::move(grad_a), std::move(grad_b));
+  return in.precision.out(
+      written_as(std::move(y), [] { return "where($2, $0, $1)"; }, {condition}));
 }
 
 Tensor equal(const Operand& a, const Operand& b) {

@@ -28,7 +28,9 @@ Tensor take(const Tensor& x, const Tensor& indices, std::optional<int64_t> axis)
   const int dim = checked_axis(axis.value_or(0), x);
   common_device({x, indices});
   const int64_t length = x.shape()[dim];
-  return take_checked(x, checked_indices("indices", indices, -length, length - 1), dim, dim + 1);
+  const Array positions = checked_indices("indices", indices, -length, length - 1);
+  return written_as(take_checked(x, positions, dim, dim + 1),
+                    [&] { return text("take($0, $1, axis=", dim, ")"); }, {indices});
 }
 
 Tensor take_along_axis(const Tensor& x, const Tensor& indices, int64_t axis) {
@@ -42,17 +44,18 @@ Tensor take_along_axis(const Tensor& x, const Tensor& indices, int64_t axis) {
   const Shape other_axes = broadcast_shapes(x.shape().with(dim, 1), indices.shape().with(dim, 1));
   const Shape out_shape = other_axes.with(dim, count);
 
+  const auto notation = [&] { return text("take_along_axis($0, $1, axis=", dim, ")"); };
   // If x must be broadcast, it is read by offsets, which spares a broadcast copy of it.
   if (other_axes.with(dim, length) != x.shape()) {
     const Shape strides = dense_strides(x.shape());
     const Tensor offsets = checked_positions(indices, length) * strides[dim] +
                            strided_offsets(out_shape, strides.with(dim, 0), x.device());
-    return take_offsets("take_along_axis", x, offsets);
+    return written_as(take_offsets("take_along_axis", x, offsets), notation, {indices});
   }
   const Tensor positions(checked_indices("indices", indices, -length, length - 1));
-  return gather("take_along_axis", x,
-                GatherIndices(x.shape(), out_shape, axis_view(x.shape(), dim, dim + 1), count,
-                              broadcast_to(positions, out_shape).array()));
+  const GatherIndices selection(x.shape(), out_shape, axis_view(x.shape(), dim, dim + 1), count,
+                                broadcast_to(positions, out_shape).array());
+  return written_as(gather("take_along_axis", x, selection), notation, {indices});
 }
 
 Tensor take_where(const Tensor& x, const Tensor& mask, int64_t axis) {

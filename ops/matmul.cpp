@@ -138,7 +138,11 @@ Tensor matrix_product(const Tensor& a, Transpose transpose_a, const Tensor& b,
     return Gradients{needed[0] ? sum_to(grad_a(), a_shape) : none,
                      needed[1] ? sum_to(grad_b(), b_shape) : none};
   };
-  return record("matmul", std::move(out), {a, b}, rule);
+  const auto notation = [&] {
+    const auto mark = [](const Tensor& x) { return x.rank() == 2 ? ".T" : ".mT"; };
+    return text("$0", a_transposed ? mark(a) : "", " @ $1", b_transposed ? mark(b) : "");
+  };
+  return written_as(record("matmul", std::move(out), {a, b}, rule), notation);
 }
 
 }  // namespace

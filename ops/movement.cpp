@@ -3,6 +3,7 @@
 
 #include <utility>
 
+#include "autograd/host.h"
 #include "core/loop.h"
 #include "ops/common/strided_slice.h"
 #include "ops/common/support.h"
@@ -85,8 +86,12 @@ Tensor permute_dims(const Tensor& x, const Shape& axes) {
   Array out = strides == dense_strides(shape) ? x.array().reshape(shape)
                                               : strided_copy(x.array(), shape, strides);
 
-  return record("permute_dims", std::move(out), {x},
-                [inverse](const Tensor& g, Needed) { return Gradients{permute_dims(g, inverse)}; });
+  const auto rule = [inverse](const Tensor& g, Needed) {
+    return Gradients{permute_dims(g, inverse)};
+  };
+  return written_as(record("permute_dims", std::move(out), {x}, rule), [&] {
+    return inverse == Shape{1, 0} ? "$0.T" : text("permute_dims($0, ", index_text(axes), ")");
+  });
 }
 
 Tensor matrix_transpose(const Tensor& x) {
@@ -156,13 +161,15 @@ Tensor concat(Tensors xs, int64_t axis) {
     StridedSlice(shape).narrow(dim, first, x.shape()[dim]).copy_into(out, parts.back().array());
   }
 
-  return record("concat", std::move(out), parts, [dim, bounds](const Tensor& g, Needed needed) {
+  const auto rule = [dim, bounds](const Tensor& g, Needed needed) {
     Gradients out(needed.size());
     for (size_t i = 0; i < out.size(); ++i) {
       if (needed[i]) out[i] = slice(g, dim, bounds[i], bounds[i + 1]);
     }
     return out;
-  });
+  };
+  return written_as(record("concat", std::move(out), parts, rule),
+                    [&] { return text("concat([$*], axis=", dim, ")"); });
 }
 
 Tensor stack(Tensors xs, int64_t axis) {

@@ -37,8 +37,10 @@ Tensor cross_entropy(const Tensor& input, const Tensor& target,
   const Tensor log_probabilities = log_softmax(logits, axis);
   const GatherIndices selection(shape, target.shape(), axis_view(shape, axis, axis + 1),
                                 /*count=*/1, classes);
-  const Tensor losses =
-      where(is_counted, -gather("take_along_axis", log_probabilities, selection), 0);
+  const auto notation = [&] { return text("take_along_axis($0, $1, axis=", axis, ")"); };
+  const Tensor chosen =
+      written_as(gather("take_along_axis", log_probabilities, selection), notation, {target});
+  const Tensor losses = where(is_counted, -chosen, 0);
   if (options.reduction == Reduction::none) return precision.out(losses);
   const Tensor total = sum(losses);
   return precision.out(options.reduction == Reduction::sum ? total : total / count);

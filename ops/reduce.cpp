@@ -1,6 +1,7 @@
 // Sums, means and extrema. A maximum is an argmax and then a gather, which supplies its gradient.
 #include "pullback/reduce.h"
 
+#include "autograd/host.h"
 #include "core/kernels/reduce.h"
 #include "ops/common/gather.h"
 #include "ops/common/reduction.h"
@@ -15,6 +16,7 @@ enum class Extremum { max, min };
 struct ArgExtrema {
   Tensor source;            // x, permuted so that the reduced axes are adjacent
   GatherIndices selection;  // into `source`
+  Axes source_axes;         // the reduced axes of `source`
 };
 
 ArgExtrema find_extrema(const Tensor& x, const Axes& axis, bool keepdims, Extremum which) {
@@ -36,14 +38,20 @@ ArgExtrema find_extrema(const Tensor& x, const Axes& axis, bool keepdims, Extrem
     return kernel::ArgExtreme{values.dtype(), view, which == Extremum::max, values.data(),
                               static_cast<int64_t*>(out)};
   });
-  return {source, GatherIndices(source.shape(), shapes.out_shape, view, /*count=*/1, indices)};
+  Shape source_axes;
+  for (int i = 0; i < reduced.rank(); ++i) source_axes.push_back(before.rank() + i);
+  return {source, GatherIndices(source.shape(), shapes.out_shape, view, /*count=*/1, indices),
+          source_axes};
 }
 
 Tensor extremum(const char* name, const Tensor& x, const Axes& axis, bool keepdims,
                 Extremum which) {
   const Call call(name);
   const ArgExtrema found = find_extrema(x, axis, keepdims, which);
-  return gather(name, found.source, found.selection);
+  return written_as(gather(name, found.source, found.selection), [&] {
+    return text(name, "($0",
+                ReductionShapes(found.source, found.source_axes, keepdims).options_text(), ")");
+  });
 }
 
 Tensor arg_extremum(const char* name, const Tensor& x, std::optional<int64_t> axis, bool keepdims,
@@ -54,6 +62,16 @@ Tensor arg_extremum(const char* name, const Tensor& x, std::optional<int64_t> ax
 }
 
 }  // namespace
+
+std::string ReductionShapes::options_text() const {
+  if (out_shape.rank() == 0) return "";
+  Shape axes;
+  for (int axis = 0; axis < keepdims_shape.rank(); ++axis) {
+    if (is_reduced[axis]) axes.push_back(axis);
+  }
+  return text(", axis=", axes.rank() == 1 ? to_text(axes[0]) : index_text(axes),
+              out_shape.rank() == keepdims_shape.rank() ? ", keepdims=True" : "");
+}
 
 // The kernel runs once for each run of adjacent reduced axes, from the last. The first pass does
 // the division, so that a partial sum does not overflow where the mean would fit.
@@ -86,7 +104,11 @@ Tensor divided_sum(const char* name, const Tensor& x, const ReductionShapes& sha
     const Tensor scaled = divisor == 1 ? g : g / divisor;
     return Gradients{broadcast_to(reshape(scaled, keepdims_shape), x_shape)};
   };
-  return record(name, std::move(out), {x}, rule);
+  const auto notation = [&] {
+    const bool shows_divisor = divisor != 1 && std::string_view(name) != "mean";
+    return text(name, "($0", shapes.options_text(), ")", shows_divisor ? text(" / ", divisor) : "");
+  };
+  return written_as(record(name, std::move(out), {x}, rule), notation);
 }
 
 Tensor sum(const Tensor& x, const Axes& axis, bool keepdims) {
@@ -106,7 +128,7 @@ Tensor sum_to(const Tensor& x, const Shape& shape) {
     if (from_end > shape.rank() || shape[-from_end] != x.shape()[-from_end])
       axes.push_back(-from_end);
   }
-  return reshape(sum(x, axes, /*keepdims=*/true), shape);
+  return reshape(sum(x, axes, /*keepdims=*/shape.rank() == x.rank()), shape);
 }
 
 Tensor mean(const Tensor& x, const Axes& axis, bool keepdims) {

@@ -23,10 +23,13 @@ Tensor fused_gradient(const Tensor& g, const Tensor& y, int axis, bool logarithm
     const Tensor total = sum(logarithm ? g : g * y, axis, /*keepdims=*/true);
     return logarithm ? g - exp(y) * total : y * (g - total);
   };
-  return record(logarithm ? "log_softmax_grad" : "softmax_grad", std::move(out), {g, y},
-                [=](const Tensor& h, Needed) {
-                  return vjp(composed, {g, y}).pull(h);
-                });
+  const auto rule = [=](const Tensor& h, Needed) { return vjp(composed, {g, y}).pull(h); };
+  const auto notation = [&] {
+    const std::string along = text(", axis=", axis, ", keepdims=True)");
+    return logarithm ? "$0 - exp($1) * sum($0" + along : "$1 * ($0 - sum($0 * $1" + along + ")";
+  };
+  const char* name = logarithm ? "log_softmax_grad" : "softmax_grad";
+  return written_as(record(name, std::move(out), {g, y}, rule), notation);
 }
 
 Tensor fused_softmax(const char* name, const Tensor& input, int64_t dim, bool logarithm) {
@@ -40,10 +43,11 @@ Tensor fused_softmax(const char* name, const Tensor& input, int64_t dim, bool lo
     return kernel::Softmax{x.dtype(), view, logarithm, x.array().data(), data};
   });
 
-  return precision.out(
-      record(name, std::move(out), {x}, [=](const Tensor& g, const Tensor& y, Needed) {
-        return Gradients{fused_gradient(g, y, axis, logarithm)};
-      }));
+  const auto rule = [=](const Tensor& g, const Tensor& y, Needed) {
+    return Gradients{fused_gradient(g, y, axis, logarithm)};
+  };
+  const auto notation = [&] { return text(name, "($0, ", axis, ")"); };
+  return precision.out(written_as(record(name, std::move(out), {x}, rule), notation));
 }
 
 }  // namespace

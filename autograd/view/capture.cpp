@@ -1,48 +1,21 @@
-// Copies steps off the tape, and keeps the names that tensors were given.
+// Copies steps off the tape: those behind a tensor, or those of one run with all their values.
 #include <map>
 #include <unordered_map>
 
-#include "core/fork.h"
-#include "pullback/viewer.h"
+#include "autograd/view/tracer.h"
 
 namespace pullback {
 namespace {
 
-using Key = std::pair<const void*, const void*>;
-
-std::mutex mutex;
-[[maybe_unused]] const int fork_handlers = hold_across_fork<mutex>();
-
-/// Names live here and not in the nodes, so unnamed steps pay nothing. Each ends with its `owner`.
-class NameTable {
- public:
-  void set(const Key& key, std::weak_ptr<const void> owner, std::string name) {
-    const std::lock_guard lock(mutex);
-    if (entries_.size() >= prune_at_) {
-      std::erase_if(entries_, [](const auto& entry) { return entry.second.first.expired(); });
-      prune_at_ = 2 * entries_.size() + 64;  // doubling keeps the cost per name constant
-    }
-    entries_[key] = {std::move(owner), std::move(name)};
-  }
-  std::string get(const Key& key) {
-    const std::lock_guard lock(mutex);
-    const auto found = entries_.find(key);
-    return found == entries_.end() || found->second.first.expired() ? "" : found->second.second;
-  }
-
- private:
-  std::map<Key, std::pair<std::weak_ptr<const void>, std::string>> entries_;
-  size_t prune_at_ = 0;
-} names;
-
-/// A tracked tensor is known by its node. A constant is known by the addresses of its shape and its
-/// buffer, which all its copies share.
-Key key_of(const Tensor& x) {
-  return x.node() ? Key{x.node().get(), nullptr} : Key{&x.shape(), x.array().data()};
-}
-
 Tape::Step step_for(const Node& node) {
-  return {node.name, names.get({&node, nullptr}), node.shape, node.dtype, node.device};
+  return {.op = node.name,
+          .name = name_of(node),
+          .shape = node.shape,
+          .dtype = node.dtype,
+          .device = node.device,
+          .call = node.call != nullptr ? node.call : "",
+          .call_number = node.call_number,
+          .sequence = node.sequence};
 }
 
 /// Copies nodes, given in the order of recording. Those before `oldest` are shown without inputs.
@@ -85,21 +58,6 @@ struct ValueRecorder : Observer {
 
 }  // namespace
 
-std::string name_of(const Tensor& x) { return x ? names.get(key_of(x)) : ""; }
-
-Tensor named(const Tensor& x, std::string name) {
-  if (x.node()) {
-    names.set(key_of(x), x.node(), std::move(name));
-    return x;
-  }
-  // A new array over the same memory has its own key, so `x` itself stays unnamed.
-  const Call call("named");
-  const auto original = std::make_shared<Array>(x.array());
-  Tensor alias(Array::borrow(x.array().data(), x.shape(), x.dtype(), x.device(), original));
-  names.set(key_of(alias), original, std::move(name));
-  return alias;
-}
-
 Tape tape(const Tensor& y) {
   if (!y) throw ValueError("tape: there is no tensor to look at.");
   return tape_of(steps_behind({y}), 0);
@@ -107,6 +65,7 @@ Tape tape(const Tensor& y) {
 
 Tape tape(const Function& f, Tensors xs, const Tensor& cotangent) {
   ValueRecorder recorder;
+  Tracer tracer;
   const Recording on(true);
   // A throwaway node gives the sequence number at which this run starts.
   const int64_t oldest = watch(Tensor(Array::full({}, 0, DType::float32))).node()->sequence;
@@ -141,6 +100,7 @@ Tape tape(const Function& f, Tensors xs, const Tensor& cotangent) {
     }
   }
   recorder.in_backward_pass = true;
+  tracer.end_forward_pass(y);
   const Tensor ones(Array::full(y.shape(), 1, y.dtype(), y.device()));
   gradients(y, leaves, cotangent ? cotangent : ones);
 
@@ -154,6 +114,7 @@ Tape tape(const Function& f, Tensors xs, const Tensor& cotangent) {
     step.arguments = std::move(seen.arguments);
     step.gradients = std::move(seen.gradients);
   }
+  tracer.attach_to(copy);
   return copy;
 }
 

@@ -1,26 +1,16 @@
 // Writes the tape as a text table, and as a Graphviz graph.
-#include <map>
-#include <set>
-
 #include "autograd/view/excerpt.h"
+#include "autograd/view/plain_text.h"
 
 namespace pullback {
 namespace {
 
-/// These keep the output readable. `max_listed` limits a step's inputs and the ops of the gap.
+/// These keep the output readable. `max_listed` limits a step's inputs.
 constexpr int64_t max_table_steps = 100, max_dot_steps = 400;
 constexpr size_t max_listed = 6, max_elements = 4;
 
-/// Replaces control characters, which could break a row or act as terminal commands, with spaces.
-std::string printable(std::string_view raw) {
-  std::string out;
-  for (const char c : raw) out += static_cast<unsigned char>(c) < ' ' || c == '\x7f' ? ' ' : c;
-  return out;
-}
-
-/// The number of UTF-8 characters, which is that of the bytes that do not start with the bits 10.
-int64_t display_width(std::string_view raw) {
-  return std::count_if(raw.begin(), raw.end(), [](char c) { return (c & 0xC0) != 0x80; });
+const std::string& shown_name(const Tape::Step& step) {
+  return step.name.empty() ? step.variable : step.name;
 }
 
 std::string preview(const Tensor& x) {
@@ -40,7 +30,7 @@ std::string formula(const Tape& tape, const Tape::Step& step) {
   for (size_t k = 0; k < std::min(step.inputs.size(), max_listed); ++k) {
     const int64_t input = step.inputs[k];
     const Tensor& value = step.arguments.empty() ? none : step.arguments[k];
-    std::string argument = input < 0 ? name_of(value) : tape.steps[input].name;
+    std::string argument = input < 0 ? name_of(value) : shown_name(tape.steps[input]);
     if (argument.empty() && input >= 0) argument = text("#", input);
     if (argument.empty()) argument = value && value.rank() == 0 ? preview(value) : "constant";
     list += text(k == 0 ? "" : ", ", argument);
@@ -60,40 +50,6 @@ std::string dot_escape(std::string_view raw) {
 
 }  // namespace
 
-Excerpt::Excerpt(const Tape& tape, int64_t max_steps) : tape_(tape) {
-  const int64_t count = std::ssize(tape.steps);
-  if (count > max_steps) {
-    const int64_t kept_at_each_end = max_steps / 5;
-    gap_start_ = kept_at_each_end;
-    gap_end_ = count - kept_at_each_end;
-  }
-  for (int64_t i = 0; i < count; i = is_gap(i) ? gap_end_ : i + 1) positions_.push_back(i);
-}
-
-std::vector<int64_t> Excerpt::sources(int64_t position) const {
-  std::set<int64_t> found;
-  for (int64_t i = position; i < (is_gap(position) ? gap_end_ : position + 1); ++i) {
-    for (const int64_t input : tape_.steps[i].inputs) {
-      if (input >= 0 && shown_position(input) != position) found.insert(shown_position(input));
-    }
-  }
-  return {found.begin(), found.end()};
-}
-
-std::string Excerpt::gap_ops() const {
-  std::map<std::string_view, int64_t> counts;
-  for (int64_t i = gap_start_; i < gap_end_; ++i) ++counts[tape_.steps[i].op];
-  std::vector<std::pair<int64_t, std::string_view>> ranked;
-  ranked.reserve(counts.size());
-  for (const auto& [op, count] : counts) ranked.emplace_back(-count, op);
-  std::sort(ranked.begin(), ranked.end());
-  std::string list;
-  for (size_t k = 0; k < std::min(ranked.size(), max_listed); ++k) {
-    list += text(k == 0 ? "" : ", ", -ranked[k].first, " ", ranked[k].second);
-  }
-  return ranked.size() > max_listed ? list + ", ..." : list;
-}
-
 std::string Tape::table() const {
   if (steps.empty()) return "An empty tape: nothing here depends on a tracked value.";
   const Excerpt excerpt(*this, max_table_steps);
@@ -104,7 +60,7 @@ std::string Tape::table() const {
       rows.emplace_back();
       continue;
     }
-    rows.push_back({to_text(i), printable(step.name), printable(formula(*this, step)),
+    rows.push_back({to_text(i), printable(shown_name(step)), printable(formula(*this, step)),
                     describe(step.shape, step.dtype, step.device), preview(step.value),
                     preview(step.cotangent)});
   }
@@ -136,7 +92,7 @@ std::string Tape::to_dot() const {
     const Step& step = steps[i];
     std::vector<std::string> lines{excerpt.gap_title(), excerpt.is_gap(i) ? excerpt.gap_ops() : ""};
     if (!excerpt.is_gap(i)) {
-      lines = {step.name.empty() ? step.op : text(step.name, " = ", step.op),
+      lines = {shown_name(step).empty() ? step.op : text(shown_name(step), " = ", step.op),
                describe(step.shape, step.dtype, step.device)};
       if (step.value) lines.push_back("value " + preview(step.value));
       if (step.cotangent) lines.push_back("cotangent " + preview(step.cotangent));

@@ -22,6 +22,9 @@ struct ReductionShapes {
     throw ValueError("there is no value for an empty axis, which ", x, " has.");
   }
 
+  /// The options as a formula shows them after the input, such as ", axis=1".
+  std::string options_text() const;
+
   std::array<bool, max_rank> is_reduced;  // for each axis of x
   Shape keepdims_shape;                   // x's shape, with 1 for each reduced axis
   Shape out_shape;                        // the result's

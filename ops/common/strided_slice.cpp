@@ -54,6 +54,27 @@ void add_into(Array& array, const StridedSlice& slice, const Array& values) {
                                          values.data(), first});
 }
 
+/// "2:5", ":" or "4::-2".
+std::string range_text(int64_t first, int64_t count, int64_t step, int64_t length) {
+  const int64_t stop = first + (count - 1) * step + (step > 0 ? 1 : -1);
+  return text(first == (step > 0 ? 0 : length - 1) ? "" : to_text(first), ":",
+              stop < 0 || stop >= length ? "" : to_text(stop), step == 1 ? "" : text(":", step));
+}
+
+/// The slice as Python writes it between brackets, such as "1:3, ::2".
+std::string subscript_text(const StridedSlice& slice) {
+  if (slice.shape.elements() == 0) return "empty";
+  const Shape corner = unravel(slice.offset, slice.array_shape);
+  const Shape dense = dense_strides(slice.array_shape);
+  std::string ranges;
+  for (int axis = 0; axis < slice.shape.rank(); ++axis) {
+    const int64_t step = slice.shape[axis] > 1 ? slice.strides[axis] / dense[axis] : 1;
+    ranges += text(axis == 0 ? "" : ", ",
+                   range_text(corner[axis], slice.shape[axis], step, slice.array_shape[axis]));
+  }
+  return ranges.empty() ? "()" : ranges;
+}
+
 }  // namespace
 
 Array strided_copy(const Array& x, const Shape& shape, const Shape& strides, int64_t offset) {
@@ -108,12 +129,16 @@ void StridedSlice::copy_into(Array& array, const Array& values) const {
 }
 
 Tensor StridedSlice::read(const char* name, const Tensor& x) const {
-  return record_selection(name, copy_from(x.array()), x, *this);
+  return written_as(record_selection(name, copy_from(x.array()), x, *this),
+                    [&] { return text("$0[", subscript_text(*this), "]"); });
 }
 
 Tensor StridedSlice::place(const Tensor& values, Scalar fill) const {
-  return record("pad", surrounded(*this, values.array(), fill), {values},
-                [*this](const Tensor& g, Needed) { return Gradients{read("slice", g)}; });
+  const auto rule = [*this](const Tensor& g, Needed) { return Gradients{read("slice", g)}; };
+  return written_as(record("pad", surrounded(*this, values.array(), fill), {values}, rule), [&] {
+    return text("full(", index_text(array_shape), ", ", fill.real(), ").at[", subscript_text(*this),
+                "].set($0)");
+  });
 }
 
 bool StridedSlice::joins(const Selection& other) const {

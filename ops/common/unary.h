@@ -20,6 +20,7 @@ enum class Integers { to_float32, keep_dtype };
 Array launch_unary(UnaryOp op, const Tensor& x, const OpConstants& constants = {});
 
 /// A gradient `g * slope(saved)` that one kernel computes. Its own derivatives are composed of ops.
+/// The viewer shows the kernel's arithmetic, which `arithmetic_of` in unary.cpp spells out.
 struct FusedGradient {
   Tensor operator()(const Tensor& g, const Tensor& saved) const;
 

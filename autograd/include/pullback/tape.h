@@ -39,6 +39,7 @@ struct Node {
   DType dtype;
   Device device;
   bool is_leaf = false;
+  std::uint32_t call_number;                  // the same for all the steps of one call
   std::vector<std::shared_ptr<Node>> inputs;  // null for a constant
 
   /// Guards the members below, in all nodes, and the value of every parameter. There is just one
@@ -70,6 +71,10 @@ struct NoGrad : Recording {
   NoGrad() : Recording(false) {}
 };
 
+/// Gives the text of an op in a formula, with $0, $1 and so on for its inputs: "sum($0, axis=1)".
+/// $* stands for all the inputs, with commas between them.
+using Notation = std::function<std::string()>;
+
 /// While it lives, it is told of each op and each pullback that this thread runs, as the viewer and
 /// `detect_nan` are. The newest observer is told first. It may throw to stop the work.
 /// No observer sees the ops that an observer runs.
@@ -82,6 +87,8 @@ class Observer {
 
   /// An op has run, perhaps inside a pullback. `output.node()` is null if it was not recorded.
   virtual void computed(std::string_view /*name*/, Tensors /*inputs*/, const Tensor& /*output*/) {}
+  /// The op that has just been `computed` tells how it is written. Not every op does.
+  virtual void written(const Notation& /*notation*/, Tensors /*further_inputs*/) {}
   /// A sweep has summed the cotangent of `node`, which may be a leaf or one of its targets.
   virtual void arrived(const Node& /*node*/, const Tensor& /*cotangent*/) {}
   /// The node's pullback has run. Gradients that nobody needs are `none`.
@@ -97,6 +104,7 @@ bool is_tracked(std::string_view name, const Array& out, Tensors inputs);
 /// Wraps `out` in a tensor, with a new node unless `pullback` is empty.
 Tensor finish_step(std::string_view name, Array out, Tensors inputs, Pullback pullback,
                    bool keep_output);
+void notify_written(const Notation& notation, Tensors further_inputs);
 }  // namespace detail
 
 /// Makes `out` the result of the op `name`, and records the step if any input is tracked. An input
@@ -122,6 +130,16 @@ Tensor record(std::string_view name, Array out, Tensors inputs, Rule pullback) {
 /// The result of an op that has no derivative.
 inline Tensor constant(std::string_view name, Array out, Tensors inputs) {
   return detail::finish_step(name, std::move(out), inputs, nullptr, /*keep_output=*/false);
+}
+
+/// Passes on the result of `record` or `constant`, and tells the viewer what the op's name and
+/// inputs do not: its options, or the arithmetic of a fused kernel. Only the viewer calls
+/// `notation`, so the text costs nothing otherwise. `further_inputs` are masks and indices that the
+/// step does not record. The notation numbers them after the others.
+template <class MakeText>
+Tensor written_as(Tensor result, const MakeText& notation, Tensors further_inputs = {}) {
+  detail::notify_written(std::cref(notation), further_inputs);
+  return result;
 }
 
 /// The float tensor `x` under a fresh node, recorded even if `x` is a constant or recording is off.

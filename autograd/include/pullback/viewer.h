@@ -1,4 +1,4 @@
-// Shows the tape as a table, a Graphviz graph, or a web page that steps through it.
+// Shows the tape as a table, as formulas, as a Graphviz graph, or as a page that steps through it.
 #pragma once
 
 #include <filesystem>
@@ -11,6 +11,9 @@ namespace pullback {
 Tensor named(const Tensor& x, std::string name);
 /// The name that `named` gave, or an empty string.
 std::string name_of(const Tensor& x);
+
+/// The ops that a run computed, forward and inside its pullbacks. Formulas are written from it.
+struct Trace;
 
 /// A copy of recorded steps, oldest first. Making one changes no gradient and frees nothing.
 struct Tape {
@@ -28,10 +31,29 @@ struct Tape {
     /// and for each input its value and the gradient that this step sends to it.
     Tensor value, cotangent;
     std::vector<Tensor> arguments, gradients;
+    /// The name that `add_names` found for it. Views show this if `name` is empty.
+    std::string variable;
+    /// The public op that the step is part of, if any. These three are those of its `Node`.
+    std::string call;
+    std::uint32_t call_number = 0;
+    int64_t sequence = 0;
   };
+
+  /// A constant that the run used: data, or a plain number. Only `tape(f, xs)` keeps these.
+  struct Constant {
+    std::string name;
+    Tensor value;
+  };
+
+  /// Names the steps and constants that are these tensors, unless they have a name already. For the
+  /// weights of a module, pass its `named_parameters()`.
+  Tape& add_names(const std::vector<std::pair<std::string, Tensor>>& tensors);
+  Tape& add_names(const std::vector<std::pair<std::string, Parameter>>& parameters);
 
   /// Each of these replaces the middle of a long tape with a count of its ops.
   std::string table() const;
+  /// Each step as a formula, and then each gradient's, as in "grad W = h.T @ grad y".
+  std::string explain() const;
   std::string to_dot() const;
   /// One page, which needs no other file and no network.
   std::string to_html() const;
@@ -42,6 +64,8 @@ struct Tape {
   auto end() const { return steps.end(); }
 
   std::vector<Step> steps;
+  std::vector<Constant> constants;
+  std::shared_ptr<const Trace> trace;  // null unless the tape is that of a run
 };
 inline std::string to_text(const Tape& tape) { return tape.table(); }
 

@@ -14,6 +14,7 @@ from ._checking import data_or_none, with_fixed_options
 from ._core import Tensor
 from ._dtypes import DType
 from ._thread_context import ThreadContext
+from ._variable_names import VariableNames
 
 if TYPE_CHECKING:
     from types import FrameType
@@ -70,6 +71,13 @@ class Tape:
     def __repr__(self) -> str:
         return _core._tape_table(self._handle)
 
+    def explain(self) -> str:
+        """Each step as a formula, and then each gradient's, as in `grad W = h.T @ grad y`.
+
+        The formulas are written from the ops that ran. Only `tape(f, *xs)` has the backward pass.
+        """
+        return _core._tape_explain(self._handle)
+
     def to_dot(self) -> str:
         """The graph of steps, in Graphviz's DOT language."""
         return _core._tape_dot(self._handle)
@@ -90,7 +98,7 @@ class Tape:
         # The frame keeps the page's styles and arrow keys apart from the notebook's.
         return (
             f'<iframe srcdoc="{html.escape(self.to_html())}" sandbox="allow-scripts" '
-            'title="tape" style="width: 100%; height: 540px; border: 1px solid #ccc"></iframe>'
+            'title="tape" style="width: 100%; height: 680px; border: 1px solid #ccc"></iframe>'
         )
 
 
@@ -108,16 +116,24 @@ def tape(y: Tensor | Callable[..., Tensor], *xs: Any, cotangent: TensorLike | No
     `tape(y)` lists the steps that led to the tensor `y`. `tape(f, *xs)` runs `f(*xs)` forward and
     backward, and also keeps each step's value and gradient. That backward pass starts from
     `cotangent`, the weights on the elements of the result, which are ones by default.
+
+    Views show a tensor under the name that `named` gave it, or else that of its variable. A
+    module's weights go by their paths.
     """
-    if not callable(y):
-        if xs or cotangent is not None:
-            raise TypeError("tape: only a function takes arguments. Use tape(y) or tape(f, *xs).")
-        return Tape(_core._tape(y))
-    variables = [data_or_none("tape", x) for x in xs]
-    if all(x is None for x in variables):  # In tape(f, 3), the 3 can only mean 3.0.
-        variables = [float(x) if type(x) is int else None for x in xs]
-    function = with_fixed_options("tape", y, xs)
-    return Tape(_core._tape_of_run(function, variables, _parameter_names(y), cotangent))
+    names = VariableNames(caller=sys._getframe(1))
+    if callable(y):
+        variables = [data_or_none("tape", x) for x in xs]
+        if all(x is None for x in variables):  # In tape(f, 3), the 3 can only mean 3.0.
+            variables = [float(x) if type(x) is int else None for x in xs]
+        function = with_fixed_options("tape", y, xs)
+        handle = _core._tape_of_run(
+            function, variables, _parameter_names(y), cotangent, names.after_op
+        )
+    elif xs or cotangent is not None:
+        raise TypeError("tape: only a function takes arguments. Use tape(y) or tape(f, *xs).")
+    else:
+        handle = _core._tape(y)
+    return Tape(names.name_steps_of(handle))
 
 
 def _describe_calling_line() -> str:

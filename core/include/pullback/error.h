@@ -2,6 +2,7 @@
 #pragma once
 
 #include <concepts>
+#include <cstdint>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -37,6 +38,8 @@ class Call {
 
   /// The name in force, or null.
   static const char* current();
+  /// How many outermost calls this thread has begun. It tells one call from the next of that name.
+  static std::uint32_t count();
   /// Allocates what this thread needs in order to throw, which the C library would otherwise do at
   /// the first error, and abort if that error is a lack of memory. Every `Call` does this.
   static void prepare_thread();

@@ -1,0 +1,115 @@
+// Writes the forward and the backward pass as lines of formulas, each with its numbers or its
+// shape.
+#include "autograd/view/outline.h"
+#include "autograd/view/plain_text.h"
+
+namespace pullback {
+namespace {
+
+/// These keep the text readable. The comments of longer lines than `max_aligned` do not line up.
+constexpr int64_t max_steps = 100, max_aligned = 48;
+constexpr int digits = 4;
+
+/// The cotangent from which the backward pass starts.
+std::string seed_text(const Tensor& seed) {
+  const Values values = to_host(seed);
+  if (seed.rank() == 0) return number_text(values[0], digits);
+  const bool is_ones = std::count(values.begin(), values.end(), 1) == seed.size();
+  return is_ones ? text("ones(", index_text(seed.shape()), ")") : "cotangent";
+}
+
+class Explanation {
+ public:
+  explicit Explanation(const Tape& tape)
+      : tape_(tape), excerpt_(tape, max_steps), outline_(tape, excerpt_) {
+    rows_.push_back({"Forward:"});
+    for (const Entry entry : outline_.entries()) add_forward(entry);
+    if (!tape.trace) return;
+    rows_.push_back({"Backward:"});
+    for (size_t i = outline_.entries().size(); i-- > 0;) add_backward(outline_.entries()[i]);
+  }
+
+  std::string str() const {
+    int64_t width = 0;
+    for (const Row& row : rows_) {
+      if (display_width(row.code) <= max_aligned) width = std::max(width, display_width(row.code));
+    }
+    std::string out;
+    for (const Row& row : rows_) {
+      const std::string padding(std::max<int64_t>(width - display_width(row.code), 0), ' ');
+      out += text(out.empty() ? "" : "\n", printable(row.code),
+                  row.comment.empty() ? "" : text(padding, "  # ", printable(row.comment)));
+    }
+    return out;
+  }
+
+ private:
+  struct Row {
+    std::string code, comment;
+  };
+
+  const Tensor& value(TermId id) const { return outline_.trace().terms[id].value; }
+
+  /// "0.5 * 3 = 1.5" where all the values are single numbers, and otherwise the result alone.
+  std::string working(Formula formula, const Tensor& result) const {
+    if (result.rank() > 0) return text("shape ", index_text(result.shape()));
+    std::string answer = number_text(to_host(result)[0], digits);
+    for (Formula::Piece& piece : formula.pieces) {
+      if (piece.term == no_term) continue;
+      if (value(piece.term).rank() > 0) return answer;
+      const double number = to_host(value(piece.term))[0];
+      piece.text =
+          number < 0 ? text("(", number_text(number, digits), ")") : number_text(number, digits);
+    }
+    return formula.pieces.size() == 1 ? answer : text(formula.str(), " = ", answer);
+  }
+
+  void add(const Line& line, const char* sign = " = ") {
+    rows_.push_back({text("  ", line.name.str(), sign, line.formula.str()),
+                     value(line.value) ? working(line.formula, value(line.value)) : ""});
+  }
+
+  bool add_gap(Entry entry) {
+    if (!excerpt_.is_gap(entry.first)) return false;
+    rows_.push_back({text("  ... ", excerpt_.gap_title(), ": ", excerpt_.gap_ops())});
+    return true;
+  }
+
+  void add_forward(Entry entry) {
+    if (add_gap(entry) || tape_.steps[entry.last].inputs.empty()) return;
+    const TermId result = outline_.trace().steps[entry.last].result;
+    if (entry.is_composite())
+      return add({outline_.reference(result), outline_.heading(entry), result});
+    for (const Line& line : outline_.forward(entry)) add(line);
+  }
+
+  void add_backward(Entry entry) {
+    const TermId cotangent = outline_.trace().steps[entry.last].cotangent;
+    if (add_gap(entry) || cotangent == no_term) return;
+    const std::string name = "grad " + outline_.label(entry.last);
+    const std::span<const TermId> parts = outline_.contributions(entry.last);
+    if (parts.empty()) {
+      rows_.push_back({text("  ", name, " = ", seed_text(value(cotangent))), "the start"});
+    } else if (parts.size() > 1 && value(cotangent).rank() == 0) {
+      std::vector<Formula> numbers;
+      for (const TermId part : parts) numbers.push_back(Formula::name("", part));
+      rows_.push_back(
+          {text("  # so ", name, " is ", working(Formula::sum(numbers), value(cotangent)))});
+    }
+    for (const Line& line : outline_.backward(entry)) {
+      add(line,
+          line.target >= 0 && outline_.contributions(line.target).size() > 1 ? " += " : " = ");
+    }
+  }
+
+  const Tape& tape_;
+  Excerpt excerpt_;
+  Outline outline_;
+  std::vector<Row> rows_;
+};
+
+}  // namespace
+
+std::string Tape::explain() const { return steps.empty() ? table() : Explanation(*this).str(); }
+
+}  // namespace pullback
