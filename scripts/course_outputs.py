@@ -12,6 +12,7 @@ from playwright.sync_api import sync_playwright
 
 # For each picture of the tape's page, the box whose backward step it shows.
 STEPS = {"neuron.png": "p", "fan-out.png": "u", "tape.png": "out", "warp.png": "warped"}
+MARGIN = 10  # pixels kept under the last formula, where the picture is cut off
 
 
 def photograph_page(frame_html: str, path: Path) -> None:
@@ -22,7 +23,11 @@ def photograph_page(frame_html: str, path: Path) -> None:
         frame = page.frame_locator("iframe")
         frame.locator("#turn").click()
         frame.locator(".title", has_text=re.compile(f"^{STEPS[path.name]} = ")).click()
-        page.locator("iframe").screenshot(path=path)
+        top = frame.locator("header").bounding_box()
+        last = frame.locator("#detail > :last-child").bounding_box()
+        assert top and last
+        height = last["y"] + last["height"] + MARGIN - top["y"]
+        page.screenshot(path=path, clip={**top, "height": height})
 
 
 def refresh(lesson: Path) -> None:

@@ -1,6 +1,7 @@
 // Writes the tape as a web page: its outline, as JSON, inside the files of the folder page/.
 #include <cerrno>
 #include <fstream>
+#include <utility>
 
 #include "autograd/view/json.h"
 #include "autograd/view/names.h"
@@ -66,16 +67,19 @@ class PageWriter {
   /// A list of strings and, for the names of terms, objects.
   std::string pieces(const Formula& formula) {
     std::vector<std::string> list;
+    std::string plain;  // the text since the last name
     for (const auto& [words, id] : formula.pieces) {
       if (id == no_term) {
-        list.push_back(json::string(words));
+        plain += words;
         continue;
       }
+      if (!plain.empty()) list.push_back(json::string(std::exchange(plain, "")));
       const bool is_gradient = trace_.is_gradient(id);
       list.push_back(json::object({{"name", json::string(words)},
                                    {"tensor", tensor(id, is_gradient)},
                                    {"isGradient", is_gradient ? "true" : "false"}}));
     }
+    if (!plain.empty()) list.push_back(json::string(plain));
     return json::array(list);
   }
 

@@ -2,7 +2,7 @@
 
 A page's Python blocks are one program. Each C++ block is a whole program if it has a main, and
 otherwise the body of one. Errors carry the page's name and line numbers. A C++ block that opens
-with a file's name is left to test_worked_kernel.py.
+with a file's name is left to test_worked_kernel.py, and the course to test_course.py.
 """
 
 import re
@@ -14,7 +14,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 LIBRARIES = ROOT / "build/lib"
-PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
 FENCED = re.compile(r"^( *)```(\w*)[^\n]*\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
 FILE_NAME = re.compile(r"// ([\w/]+\.(?:h|cpp|cu))\n")
 MAIN = """#include <pullback/pullback.h>

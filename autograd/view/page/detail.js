@@ -18,6 +18,9 @@ const GLOSSARY = [
                                  "that gradient."],
 ];
 
+const CROSS_ENTROPY_NOTE = "In short, each example's scores get their softmax, less 1 at its " +
+  "label, times its share of the gradient. The comparison with the labels skips those to ignore.";
+
 const sentence = words => element("p", "", words);
 const symbol = words => element("span", "", words);
 
@@ -26,7 +29,7 @@ function formulaView(pieces) {
 }
 
 // The formula again with values in the places of its names, and then its result.
-function workingView(line) {
+function workingView(line, resultName) {
   const result = tape.tensors[line.tensor];
   const terms = line.formula.filter(piece => piece.tensor != null);
   const tensorOf = piece => tape.tensors[piece.tensor];
@@ -35,18 +38,18 @@ function workingView(line) {
     const x = numberIn(tensorOf(piece));
     return element("span", roleOf(piece), brackets && x < 0 ? `(${formatNumber(x)})` : formatNumber(x));
   };
-  const isAllNumbers = isNumber(result) && terms.every(piece => isNumber(tensorOf(piece)));
-  if (isAllNumbers) {
+  if (isNumber(result) && terms.every(piece => isNumber(tensorOf(piece)))) {
     const filled = line.formula.map(piece => piece.tensor != null ? numberOf(piece, true) : plainText([piece]));
     const middle = line.formula.length > 1 ? ["= ", ...filled, " "] : [];
     return element("div", "working formula", element("div", "", ...middle, "= ", numberOf(line)));
   }
-  if (line.formula.length === 1) return element("div", "working", figureOf(line));
+  const resultFigure = figure(resultName, result, roleOf(line));
+  if (line.formula.length === 1) return element("div", "working", resultFigure);
   const parts = terms.length > MAX_SUBSTITUTED
     ? [...new Map(terms.map(piece => [piece.name, piece])).values()].map(figureOf)
-    : line.formula.filter(Boolean).map(piece => piece.tensor != null ? figureOf(piece) : symbol(plainText([piece])));
+    : line.formula.map(piece => piece.tensor != null ? figureOf(piece) : symbol(plainText([piece])));
   const sign = symbol(terms.length > MAX_SUBSTITUTED ? " give " : " = ");
-  return element("div", "working formula", ...parts, sign, figureOf(line));
+  return element("div", "working formula", ...parts, sign, resultFigure);
 }
 
 function lineView(line) {
@@ -55,7 +58,7 @@ function lineView(line) {
   const view = element("div", "line", element(
     "div", "rule formula", element("span", roleOf(line), line.name), isSummed ? " += " : " = ",
     ...formulaView(line.formula)));
-  if (line.tensor != null) view.append(workingView(line));
+  if (line.tensor != null) view.append(workingView(line, (isSummed ? "part of " : "") + line.name));
   if (line.isFromOutside) {
     view.append(sentence("No op of pullback's made this value, so there is no formula to show. " +
                          "NumPy or plain Python may have computed it."));
@@ -116,6 +119,7 @@ function backwardView(box) {
       ? `The backward pass starts here, with grad ${box.label} = 1: the result changes one for one with itself.`
       : `The backward pass starts here, with the cotangent that was given as grad ${box.label}.`));
   }
+  if (box.inner && box.op === "cross_entropy") notes.push(sentence(CROSS_ENTROPY_NOTE));
   if (!box.backward.length) notes.push(sentence("This step sends nothing back, so its inputs get zero from it."));
   return [...notes, ...linesView(box.backward, ...arrivals)];
 }

@@ -2,6 +2,7 @@
 const $ = id => document.getElementById(id);
 const tape = JSON.parse($("tape").textContent);
 const hasValues = tape.tensors.length > 0;
+const isAllNumbers = tape.tensors.every(tensor => tensor.size === 1);
 
 // Strings become text nodes, so a name is never read as markup.
 function element(tag, className, ...children) {

@@ -1,6 +1,9 @@
 // The graph: a box for each value, an edge for each use, and the zoom.
-const COLUMN_GAP = 40, ROW_GAP = 12, MARGIN = 12;
+// Where the gradients are single numbers, they are written on the edges and need room.
+const COLUMN_GAP = isAllNumbers ? 64 : 32;
+const ARROW_LENGTH = 8, ROW_GAP = 12, MARGIN = 12;
 const PORT_SPACING = 16;  // between the edges that meet one side of a box
+const MAX_WIDE_COLUMNS = 8;  // A longer graph gets narrow, tall boxes, so that it shrinks less.
 const MAX_FITTED_ZOOM = 1.4, MAX_ZOOM = 4;
 
 const graph = {
@@ -110,6 +113,7 @@ function stack(slots) {
 
 function layOut() {
   chooseColumns();
+  $("graph").classList.toggle("narrow", graph.boxes.some(box => box.column >= MAX_WIDE_COLUMNS));
   const columns = makeSlots();
   let left = MARGIN;
   for (const slots of columns) {
@@ -160,12 +164,15 @@ function drawEdge(edge) {
   for (let c = from.column + 1; c <= to.column; c++) {
     const {left} = slotOn(edge, c), nextY = c < to.column ? slotOn(edge, c).y : y1;
     const bend = left - COLUMN_GAP / 2;
-    route += `H${left - COLUMN_GAP}C${bend} ${y} ${bend} ${nextY} ${left} ${nextY}`;
+    route += `H${left - COLUMN_GAP + ARROW_LENGTH}` +
+             `C${bend} ${y} ${bend} ${nextY} ${left - ARROW_LENGTH} ${nextY}H${left}`;
     [lastRise, y] = [nextY - y, nextY];
   }
-  edge.routes = {forward: `${route}m-7 -4l7 4l-7 4`, backward: `${route}M${x0 + 8} ${y0 - 5}l-8 5l8 5`};
+  const head = (x, y, length) => `M${x - length} ${y - 4}L${x} ${y}l${-length} 4`;
+  edge.routes = {forward: route + head(x1, y1, ARROW_LENGTH),
+                 backward: route + head(x0, y0, -ARROW_LENGTH)};
   edge.path = svgElement("path", {d: edge.routes.forward});
-  edge.label = svgElement("text", {x: x1 - COLUMN_GAP / 2, y: y1 - lastRise / 2 - 4});
+  edge.label = svgElement("text", {x: x1 - COLUMN_GAP / 2, y: y1 - lastRise / 2 + 4});
   edge.view = svgElement("g", {class: "edge"});
   edge.view.append(edge.path, edge.label);
   $("edges").append(edge.view);

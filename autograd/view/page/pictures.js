@@ -2,7 +2,7 @@
 const RED = [178, 24, 43], BLUE = [33, 102, 172], NOT_FINITE_COLOUR = [255, 213, 0];
 const TOP_LEVEL = 0xfe, NOT_FINITE_LEVEL = 0xff;
 const MAX_ASPECT = 3;  // A longer or taller picture is squeezed, so that it is not a sliver.
-const THUMBNAIL_SIZE = 52, FIGURE_SIZE = 130;  // in pixels, on the longer side
+const THUMBNAIL_SIZE = 52, FIGURE_SIZE = 144;  // in pixels, on the longer side
 
 // White at 0, red at 1 and blue at -1.
 const heatColour = x => (x > 0 ? RED : BLUE).map(c => 255 + (c - 255) * Math.abs(x));
@@ -44,7 +44,9 @@ function drawArrows(picture, size, colour) {
   canvas.width = parseFloat(canvas.style.width) * RESOLUTION;
   canvas.height = parseFloat(canvas.style.height) * RESOLUTION;
   const across = canvas.width / picture.columns, down = canvas.height / picture.rows;
-  const cell = Math.min(across, down);
+  const MIN_SPACING = 6 * RESOLUTION;  // A thumbnail leaves out arrows that would be closer.
+  const stride = Math.ceil(MIN_SPACING / Math.min(across, down));
+  const cell = stride * Math.min(across, down);
   let scale = 1.1 * cell / (longestArrow(picture) || 1);
   // A way that is shorter than the spacing of the arrows is drawn at its true length.
   if (picture.style === "positions") scale = Math.min(scale, canvas.width / picture.width);
@@ -53,10 +55,11 @@ function drawArrows(picture, size, colour) {
                           fillStyle: `rgb(${NOT_FINITE_COLOUR})`});
   picture.components[0].forEach((x, i) => {
     const y = picture.components[1][i], length = Math.hypot(x, y) * scale;
+    const column = i % picture.columns, row = Math.floor(i / picture.columns);
     context.resetTransform();
-    context.translate((i % picture.columns + 0.5) * across,
-                      (Math.floor(i / picture.columns) + 0.5) * down);
+    context.translate((column + 0.5) * across, (row + 0.5) * down);
     if (!Number.isFinite(length)) return context.fillRect(-cell / 2, -cell / 2, cell, cell);
+    if ((column + 1) % stride || (row + 1) % stride) return;
     context.rotate(Math.atan2(y, x));
     const tip = length / 2, head = Math.min(length / 2, cell / 3);
     context.stroke(new Path2D(
@@ -97,11 +100,12 @@ function drawNumbers(tensor, digits) {
 
 // What a box of the graph shows of a tensor.
 function thumbnail(tensor, role) {
-  const MAX_COLUMNS = 2, MAX_SIZE = 8;  // More numbers than this would make the boxes too large.
+  // More numbers than these would make the boxes too large.
+  const MAX_COLUMNS = 2, MAX_SIZE = 8, MAX_SINGLE_ROW = 4;
   if (tensor.size < 2) return tensor.size ? formatNumber(numberIn(tensor)) : "empty";
   const {numbers} = tensor;
-  const fits = numbers?.planes.length === 1 && numbers.columns <= MAX_COLUMNS
-    && tensor.size <= MAX_SIZE;
+  const maxSize = numbers?.columns <= MAX_COLUMNS ? MAX_SIZE : MAX_SINGLE_ROW;
+  const fits = numbers?.planes.length === 1 && tensor.size <= maxSize;
   return fits ? drawNumbers(tensor, 2)[0] : drawPicture(tensor, role, THUMBNAIL_SIZE, 1)[0];
 }
 
@@ -120,7 +124,9 @@ function pictureLegend(picture, tilesShown) {
   if (picture.style === "rgb") {
     notes.push("red, green and blue, " + picture.scale.map(x => formatNumber(x, 3)).join(" to "));
   }
-  if (tilesShown < picture.tileCount) notes.push(`first ${tilesShown} of ${picture.tileCount}`);
+  if (tilesShown < picture.tileCount) {
+    notes.push(`the first ${tilesShown > 1 ? tilesShown + " " : ""}of ${picture.tileCount}`);
+  }
   const hasBar = picture.style === "heat" || picture.style === "grey";
   return [...(hasBar ? [colourLegend(picture.scale[0], picture.style, picture.scale[1])] : []),
           ...notes.map(note => element("div", "quiet", note))];

@@ -92,6 +92,7 @@ function zoomBy(factor) {
 
 function start() {
   for (const box of tape.boxes) box.inner?.forEach(inner => inner.outer = box);
+  $("detail").classList.toggle("short", isAllNumbers);
   drawGraph(actions);
   listFrames();
   const firstOp = () => Math.max(0, frames.findIndex(frame => frame.box.sources));
