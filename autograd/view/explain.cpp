@@ -24,7 +24,7 @@ class Explanation {
       : tape_(tape), excerpt_(tape, max_steps), outline_(tape, excerpt_) {
     rows_.push_back({"Forward:"});
     for (const Entry entry : outline_.entries()) add_forward(entry);
-    if (!tape.trace) return;
+    if (&outline_.trace() != tape.trace.get()) return;  // No run was traced.
     rows_.push_back({"Backward:"});
     for (size_t i = outline_.entries().size(); i-- > 0;) add_backward(outline_.entries()[i]);
   }

@@ -375,6 +375,22 @@ INSTANTIATE_TEST_SUITE_P(, LargeSizes, ::testing::Range<size_t>(0, std::size(lar
                            return text(size.op, "_", size.path);
                          });
 
+// A gradient that no observed op had made would be written as "array".
+TEST_P(Catalogue, TheViewerHasAFormulaForEachGradient) {
+  for_each_sample(Size::small, [](const Sample& sample) {
+    const auto total = [&](Tensors xs) {
+      Tensor all = zeros({}, float32, test_device());
+      for (const Tensor& y : sample.call({xs.begin(), xs.end()})) {
+        if (y.requires_grad()) all = all + sum(y);
+      }
+      return all;
+    };
+    const Tape run = tape(total, sample.tensors(float32, test_device()));
+    EXPECT_EQ(run.explain().find("= array"), std::string::npos) << run.explain();
+    EXPECT_EQ(run.to_html().find(R"("isFromOutside":true)"), std::string::npos) << run.explain();
+  });
+}
+
 /// These compare two devices, and so exist only when the one under test is not the CPU.
 class OtherDevice : public Catalogue {};
 

@@ -31,6 +31,27 @@ TEST(Viewer, ChangesNoGradient) {
   EXPECT_EQ(w.grad().item(), 114);
 }
 
+TEST(Viewer, ExplainsEachGradientInTheNamesOfAModule) {
+  Random random(0);
+  const nn::Linear layer(2, 3, random);
+  const auto loss = [&](const Tensor& x) { return sum(named(tanh(layer(x)), "h")); };
+  Tape run = tape(loss, {named(ones({4, 2}), "x")});
+  const std::string formulas = run.add_names(layer.named_parameters()).explain();
+  for (const char* line : {"t4 = linear(x, weight, bias)", "grad t4 = grad h * (1 - h ** 2)",
+                           "grad weight = (grad t4).T @ x", "grad bias = sum(grad t4, axis=0)"}) {
+    EXPECT_NE(formulas.find(line), std::string::npos) << line << " is not in\n" << formulas;
+  }
+}
+
+TEST(Viewer, ShowsATapeThatWasEdited) {
+  Tape run = tape(fan_out, {scalar(3)});
+  run.steps[0].name = "renamed";
+  EXPECT_NE(run.explain().find("grad renamed += grad u * renamed"), std::string::npos);
+  run.steps.pop_back();
+  EXPECT_NE(run.explain().find("u = renamed * renamed"), std::string::npos);
+  EXPECT_NE(run.to_html().find("renamed"), std::string::npos);
+}
+
 TEST(Viewer, SavesAPageInWhichNamesAreText) {
   const Tape steps = tape(fan_out, {named(scalar(3), "</script><b>")});
   EXPECT_EQ(steps.to_html().find("<b>"), std::string::npos);

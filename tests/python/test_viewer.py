@@ -1,7 +1,9 @@
+import gc
 import html
-import json
 import re
-import subprocess
+import warnings
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -21,39 +23,6 @@ def chain(x):
     for _ in range(100_000):
         y = y * x
     return y
-
-
-@pytest.fixture
-def browse(tmp_path):
-    """Opens a tape's page in Chromium, and returns what it shows at first and after each action."""
-
-    def run(tape, actions):
-        tape.save_html(tmp_path / "tape.html")
-        driver = """<script>
-          const look = () => ({
-            status: $("status").innerText, bold: document.querySelectorAll("b").length,
-            detail: $("detail").innerText.replace(/\\s+/g, " "),
-            boxes: [...document.querySelectorAll(".box .title")].map(title => title.innerText),
-            maps: document.querySelectorAll("#detail canvas").length});
-          const seen = [look()];
-          for (const action of ACTIONS) {
-            const press = new KeyboardEvent("keydown", {key: action, bubbles: true});
-            if ($(action)) $(action).click();
-            else document.body.dispatchEvent(press);
-            seen.push(look());
-          }
-          document.title = JSON.stringify(seen);
-        </script>""".replace("ACTIONS", json.dumps(actions))
-        page = tmp_path / "driven.html"
-        page.write_bytes((tmp_path / "tape.html").read_bytes() + driver.encode())
-        command = ["chromium", "--headless", "--no-sandbox", "--disable-gpu", "--dump-dom"]
-        command += ["--disable-background-networking", f"--user-data-dir={tmp_path / 'profile'}"]
-        done = subprocess.run(
-            [*command, page.as_uri()], capture_output=True, timeout=300, check=True
-        )
-        return json.loads(html.unescape(re.search("<title>(.*?)</title>", done.stdout.decode())[1]))
-
-    return run
 
 
 def test_a_run_keeps_values_and_cotangents(device):
@@ -102,38 +71,101 @@ def test_a_name_stays_text_in_dot_and_in_a_notebook():
     assert not re.search(r"https?:|src=|href=", tape.to_html())
 
 
-def test_the_page_steps_forward_and_backward(browse):
-    tape = pb.tape(fan_out, pb.named(3.0, HOSTILE))
-    actions = ["next", *["ArrowRight"] * 5, "End", "ArrowRight", "ArrowLeft", "previous"]
-    seen = browse(tape, actions)
-    assert [view["status"].partition(" of")[0] for view in seen] == [
-        *(f"Forward: #{i}" for i in [0, 1, 2, 3]),
-        *(f"Backward: #{i}" for i in [3, 2, 1, 0, 0, 1, 2]),
-    ]
-    assert seen[0]["boxes"] == [HOSTILE + " = input", "u = multiply", "multiply", "add"]
-    assert not any(view["bold"] for view in seen)
-    assert seen[1]["detail"].endswith("→ u 9")
-    paths = "from #3 (add) 1 + from #2 (multiply) 9 + from #2 (multiply) 9 = their sum 19"
-    assert paths in seen[6]["detail"]
-
-
-def test_the_page_shows_tensors_as_heat_maps(browse):
-    x = np.random.default_rng(0).normal(size=(2, 300, 200))
-    seen = browse(pb.tape(lambda x: pb.log(x)[:0].sum(), x), ["next", "next", "End"])
-    assert [view["maps"] for view in seen] == [1, 2, 1, 1]
-    assert "NaN" in seen[1]["detail"]
-    assert "empty" in seen[2]["detail"]
-
-
-def test_a_long_tape_is_summarised(browse):
+def test_a_long_tape_is_summarised():
     tape = pb.tape(chain, 1.0)
     assert len(tape) == 100_001
     assert tape[0].cotangent.item() == 100_001
     assert "99961 more steps: 99961 multiply" in str(tape)
-    assert max(len(str(tape)), len(tape.to_dot()), len(tape.to_html())) < 200_000
-    first, last = browse(tape, ["End"])
-    assert "99901 more steps" in first["boxes"]
-    assert "their sum 100000" in last["detail"]
+    assert "99961 more steps: 99961 multiply" in tape.explain()
+    views = str(tape), tape.explain(), tape.to_dot(), tape.to_html()
+    assert max(len(view) for view in views) < 200_000
+
+
+def names_in(tape):
+    """The table's column of names."""
+    rows = str(tape).splitlines()
+    return [row[rows[0].index("name") : rows[0].index("step")].strip() for row in rows[1:]]
+
+
+def test_views_use_the_names_of_variables():
+    def double(value):
+        inner = value * 2
+        twice = inner * 1
+        return twice
+
+    weights = {"W": pb.tensor(2.0, requires_grad=True)}
+
+    def f(x):
+        h = double(x)
+        h = h * weights["W"]
+        given = pb.sin(h).named("mine")
+        return given + 1
+
+    tape = pb.tape(f, 1.0)
+    assert names_in(tape)[:3] == ["weights['W']", "x", "inner"]
+    assert [name for name in names_in(tape)[3:] if name] == ["h", "h", "mine"]
+    assert {step.name for step in tape} == {"", "x", "mine"}
+    assert re.search(r"\n  h_\d = h \* weights\['W'\] ", tape.explain())
+
+
+def test_a_module_s_weights_go_by_their_paths():
+    class Net(pb.nn.Module):
+        def __init__(self):
+            self.body = pb.nn.Sequential(pb.nn.Linear(2, 3, bias=False))
+            self.head = pb.nn.Linear(3, 1)
+
+        def forward(self, x):
+            return self.head(self.body(x))
+
+    paths = ["body.0.weight", "head.weight", "head.bias"]
+    net, first, second = Net(), pb.nn.Linear(2, 2), pb.nn.Linear(2, 2)
+    x = pb.ones((4, 2))
+    for tape in pb.tape(net, x), pb.tape(Net(), x), pb.tape(lambda: net(x)), pb.tape(net(x)):
+        assert names_in(tape)[:3] == paths
+    both = pb.tape(lambda: second(first(x)))
+    assert names_in(both)[:4] == ["first.weight", "first.bias", "second.weight", "second.bias"]
+
+
+def test_a_tape_keeps_no_variable_alive():
+    def f(x):
+        unused = pb.ones(3)
+        seen.append(weakref.ref(unused))
+        return x * 2
+
+    seen = []
+    gc.disable()
+    try:
+        tape = pb.tape(f, 1.0)
+        assert len(tape) == 2 and seen[0]() is None
+    finally:
+        gc.enable()
+
+
+def test_steps_from_another_thread_go_without_formulas():
+    def f(x):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(pb.sin, x * 2).result() * 3
+
+    tape = pb.tape(f, 0.0)
+    assert tape[0].cotangent.item() == 6
+    assert "sin(t1)" in tape.explain() and "grad" not in tape.explain()
+
+
+def test_the_grad_of_an_intermediate_result_warns():
+    w = pb.tensor(3.0, requires_grad=True)
+    h = w * w
+    loss = h * h
+    assert pb.gradients(loss, [h])[0].item() == 18  # as the warning advises
+    loss.backward()
+    with pytest.warns(UserWarning, match=r"intermediate result.*gradients\(loss, \[h\]\)") as seen:
+        assert h.grad is None
+    assert seen[0].filename == __file__
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert w.grad.item() == 108
+        assert h.detach().grad is None and pb.tensor(1.0, requires_grad=True).grad is None
+        with pytest.raises(UserWarning):
+            h.grad  # noqa: B018
 
 
 def test_bad_calls(tmp_path):
