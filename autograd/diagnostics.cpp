@@ -8,12 +8,29 @@ namespace {
 thread_local const Node* running_pullback = nullptr;
 thread_local int64_t host_reads = 0;  // how often this thread has read floats out of a tensor
 
+/// The likeliest fix for a gradient of the shape `given`, whose input has the shape `wanted`.
+const char* shape_advice(const Shape& given, const Shape& wanted) {
+  const int rank = wanted.rank();
+  if (rank >= 2 && given == wanted.with(-1, wanted[-2]).with(-2, wanted[-1]) && wanted[-1] > 1 &&
+      wanted[-2] > 1) {
+    return " It has the shape of the transpose.";
+  }
+  if (given.rank() < rank && given.elements() == wanted.elements()) {
+    return " It lacks an axis. Sum with keepdims, or reshape it.";
+  }
+  bool was_broadcast = given.rank() >= rank;
+  for (int i = 1; i <= rank && was_broadcast; ++i)
+    was_broadcast = wanted[-i] == 1 || wanted[-i] == given[-i];
+  return was_broadcast ? " Sum over the axes that were broadcast."
+                       : " A gradient must have the shape of its input.";
+}
+
 void check_gradient(const Node& node, size_t i, const Tensor& g) {
   const Node& x = *node.inputs[i];
   if (g.shape() == x.shape && g.dtype() == x.dtype && g.device() == x.device) return;
   const std::string message = text(node.name, ": its pullback gave ", g, " for input ", i,
                                    ", which is ", describe(x.shape, x.dtype, x.device), ".");
-  if (g.shape() != x.shape) throw ValueError(message, " Sum over the axes that were broadcast.");
+  if (g.shape() != x.shape) throw ValueError(message, shape_advice(g.shape(), x.shape));
   if (g.dtype() != x.dtype) throw TypeError(message, " Convert it with astype.");
   throw RuntimeError(message, " Move it with to.");
 }
@@ -26,7 +43,8 @@ Tensor forbid_differentiation(const Node& node, const Tensor& g, const Tensor& y
   const auto refuse = [name = node.name](const Tensor&, Needed) -> Gradients {
     throw RuntimeError(name,
                        ": its pullback reads values off the tape, so it has "
-                       "no jvp or higher derivative. Write it with tensor ops.");
+                       "no jvp or higher derivative. Write it with tensor ops, since the tape "
+                       "cannot follow what numpy() or item() takes out.");
   };
   return record(node.name + " pullback", gradient.array(), {g, y, gradient}, refuse);
 }

@@ -147,9 +147,10 @@ Tensor get_grad(const TensorObject& x) {
   if (!x.value.requires_grad()) return none;
   constexpr const char* reason =
       "grad: this tensor is an intermediate result, and backward keeps gradients only for "
-      "parameters, so its grad is None. To get the gradient of an intermediate h, call "
-      "pullback.gradients(loss, [h]) before loss.backward(). To see every gradient of a function "
-      "f, use pullback.tape(f, *xs).";
+      "parameters, so its grad is None. For the gradient of an intermediate h, compute loss "
+      "afresh and call pb.gradients(loss, [h]). To see every gradient of a function f, use "
+      "pb.tape(f, *xs). If this tensor was meant to stay a parameter, update it with w -= step, "
+      "not with w = w - step.";
   if (PyErr_WarnEx(PyExc_UserWarning, reason, 1) < 0) throw py::error_already_set();
   return none;
 }

@@ -41,7 +41,8 @@ py::object tape_of_run(py::handle f, const std::vector<std::optional<Tensor>>& x
     const py::object result = f(*to_tuple(inputs));
     if (const TensorObject* tensor = as_tensor_object(result)) return tensor->current();
     throw TypeError("tape: the function must give a tensor, but its result is ",
-                    describe_object(result), ".");
+                    describe_object(result),
+                    ". Compute it with pullback's ops, not those of math or NumPy.");
   };
   const InterruptCheck interrupt_check;
   return make_capsule(tape(function, arguments, cotangent.value_or(none)));

@@ -13,6 +13,12 @@ constexpr double max_probability = 0.02;
 constexpr int min_digits = 2, usual_digits = 6, max_digits = 15;
 constexpr size_t failures_shown = 3;
 
+constexpr const char* swapped_axes = "The gradient is transposed: its last two axes are swapped.";
+constexpr const char* reversed_order = "The gradient's elements are in reverse order.";
+constexpr const char* missing_transpose =
+    "The Jacobian is transposed: the pullback applies J, not its transpose. Where the op moves "
+    "elements one way, the pullback must move them back.";
+
 /// The significant digits, `at_least` or more, that show a relative difference of this size.
 int digits_to_show(double relative, int at_least) {
   return relative > 0 ? std::clamp<double>(2 - std::log10(relative), at_least, max_digits)
@@ -104,14 +110,12 @@ std::vector<std::string> layout_patterns(const InputCheck& check) {
     });
   };
   if (shape.rank() >= 2 && (is_transposed(-1) || is_transposed(-2))) {
-    found.emplace_back("The gradient is transposed: its last two axes are swapped.");
+    found.emplace_back(swapped_axes);
   }
   if (is_permuted([&](int64_t i) { return std::ssize(check.x.values) - 1 - i; })) {
-    found.emplace_back("The gradient's elements are in reverse order.");
+    found.emplace_back(reversed_order);
   }
-  if (omits_transpose(check)) {
-    found.emplace_back("The Jacobian is transposed: the pullback applies J, not its transpose.");
-  }
+  if (omits_transpose(check)) found.emplace_back(missing_transpose);
   return found;
 }
 
@@ -200,8 +204,12 @@ std::string diagnose(const InputCheck& check, const std::string& input_name,
     add(text(is_average ? "On average, as one element's slope is lost in rounding" : element,
              is_scalar ? "" : output, values_text(f)));
   }
-  if (!is_average) add(value_pattern(check));
-  add(position_pattern(check));
+  const std::string pattern = is_average ? "" : value_pattern(check);
+  add(pattern);
+  // A rearrangement decides which elements are wrong, so anything else they share is chance.
+  const bool is_rearranged =
+      pattern == swapped_axes || pattern == reversed_order || pattern == missing_transpose;
+  if (!is_rearranged) add(position_pattern(check));
   add(check.culprit.message);
   const int output = failures[0].finding.output;
   const int64_t input_sequence = check.function.base.inputs[check.input].node()->sequence;

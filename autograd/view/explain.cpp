@@ -51,17 +51,21 @@ class Explanation {
   const Tensor& value(TermId id) const { return outline_.trace().terms[id].value; }
 
   /// "0.5 * 3 = 1.5" where all the values are single numbers, and otherwise the result alone.
-  std::string working(Formula formula, const Tensor& result) const {
+  std::string working(const Formula& formula, const Tensor& result) const {
     if (result.rank() > 0) return text("shape ", index_text(result.shape()));
     std::string answer = number_text(to_host(result)[0], digits);
-    for (Formula::Piece& piece : formula.pieces) {
-      if (piece.term == no_term) continue;
-      if (value(piece.term).rank() > 0) return answer;
-      const double number = to_host(value(piece.term))[0];
-      piece.text =
-          number < 0 ? text("(", number_text(number, digits), ")") : number_text(number, digits);
+    std::string filled;
+    for (const auto& [words, term] : formula.pieces) {
+      if (term == no_term) {
+        filled += words;
+        continue;
+      }
+      if (value(term).rank() > 0) return answer;
+      const std::string number = number_text(to_host(value(term))[0], digits);
+      const bool is_sole_argument = formula.pieces.size() == 3 && filled.ends_with('(');
+      filled += number[0] == '-' && !is_sole_argument ? text("(", number, ")") : number;
     }
-    return formula.pieces.size() == 1 ? answer : text(formula.str(), " = ", answer);
+    return formula.pieces.size() == 1 || filled == answer ? answer : text(filled, " = ", answer);
   }
 
   void add(const Line& line, const char* sign = " = ") {

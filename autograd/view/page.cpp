@@ -45,12 +45,17 @@ class PageWriter {
   }
 
  private:
-  /// A sampling op's second input is drawn as positions.
+  /// A sampling op's second input is drawn as positions. So is `grid`, if that is `grid + flow`.
   void note_positions(int64_t position) {
     const Term& step = trace_.terms[trace_.steps[position].result];
     if (step.operands.size() != 2 || (step.op != "resampler" && step.op != "grid_sample")) return;
-    positions_[step.operands[1]] =
+    const Meaning meaning =
         step.op == "resampler" ? Meaning::pixel_positions : Meaning::normalized_positions;
+    positions_[step.operands[1]] = meaning;
+    const Term& warp = trace_.terms[step.operands[1]];
+    for (const TermId part : warp.operands) {
+      if (warp.op == "add" && outline_.is_data(part)) positions_[part] = meaning;
+    }
   }
 
   /// The position of the term's value in the page's list of tensors, each of which it holds once.

@@ -18,6 +18,7 @@ COURSE = ROOT / "docs/course"
 LESSONS = sorted(page.stem for page in COURSE.glob("[0-9]*.md"))
 # A block of code, and what the page says that it prints.
 BLOCK = re.compile(r"^```(python|cpp)\n(.*?)^```\n(?:```text\n(.*?)^```\n)?(!\[)?", re.M | re.S)
+VERDICT = re.compile("but nudging gives|but the next gave|^gradcheck: |no jvp or higher")
 NUMBER = re.compile(r"(-?\d+\.?\d*(?:e[-+]?\d+)?)")
 
 
@@ -74,9 +75,27 @@ def test_a_lesson_runs_and_only_its_solutions_pass(lesson, notebooks):
         assert any("data" in output for output in cell.outputs) == bool(picture)
     for exercise, solution in zip(unsolved, solved, strict=True):
         (failure,) = exercise.outputs
-        assert failure.ename == "NotYet" and "gradcheck" in failure.evalue
+        # It must fail for its wrong gradient, and not because it does not run.
+        assert failure.ename == "NotYet" and VERDICT.search(failure.evalue), failure.evalue
         assert printed(solution) == "Correct.\n"
         assert marking_line(exercise.source) == marking_line(solution.source) != []
+
+
+@pytest.mark.parametrize(
+    ("slip", "advice"),
+    [
+        ("(g * y)", r"needs a comma"),
+        ("(g * (x > 0),)", r"This line failed:\n  return Value.*\nTypeError: '>' not supported"),
+    ],
+)
+def test_a_slip_gets_advice_and_leaves_nothing_behind(slip, advice, notebooks):
+    engine = BLOCK.search((COURSE / "3-a-tape.md").read_text())[2]
+    solution = BLOCK.search((COURSE / "solutions/3-a-tape.md").read_text())[2]
+    sources = [engine, "from marking import *", solution.replace("(g * y,)", slip), solution]
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(x) for x in sources])
+    *_, wrong, right = NotebookClient(notebook, allow_errors=True).execute().cells
+    assert re.search(advice, wrong.outputs[0].evalue)
+    assert printed(right) == "Correct.\n"
 
 
 def test_every_link_leads_somewhere(notebooks):

@@ -294,3 +294,20 @@ def test_a_function_that_left_the_tape_is_refused():
     with pytest.raises(TypeError, match=r"numpy\.exp would drop"):
         pb.grad(lambda x: x * np.exp(x))(1.0)
     assert pb.grad(lambda x: x * np.isfinite(x))(1.0).item() == 1
+
+
+@pytest.mark.parametrize(
+    ("given", "wanted", "advice"),
+    [
+        ((2, 3), (3,), "Sum over the axes"),
+        ((2, 3), (2, 1), "Sum over the axes"),
+        ((2, 3), (3, 2), "shape of the transpose"),
+        ((2,), (2, 1), "keepdims"),
+        ((1, 3), (2, 1), "must have the shape of its input"),
+        ((), (3,), "must have the shape of its input"),
+    ],
+)
+def test_a_gradient_of_the_wrong_shape_gets_advice_that_fits(given, wanted, advice):
+    op = pb.custom_op("mine", pb.sum, lambda g, x: pb.ones(given))
+    with pytest.raises(ValueError, match=advice):
+        pb.grad(op)(pb.ones(wanted))

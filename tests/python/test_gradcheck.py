@@ -205,3 +205,11 @@ def test_an_error_survives_pickling():
 def test_bad_calls(error, words, f, inputs, options):
     with pytest.raises(error, match=words):
         pb.gradcheck(f, inputs, **options)
+
+
+def test_a_transpose_is_not_also_blamed_on_the_inputs_signs():
+    x = 1 - 2 * np.eye(4)  # The diagonal, where a transpose changes nothing, is the negative part.
+    weights = np.arange(16.0).reshape(4, 4)
+    wrong = pb.custom_op("scale", lambda x: x * weights, lambda g, x: (g * weights).T)
+    message = pb.gradcheck(wrong, [x], raise_exception=False).message
+    assert "transposed" in message and "positive" not in message

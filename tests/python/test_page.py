@@ -108,11 +108,11 @@ def test_it_steps_forward_and_backward(show):
     seen = []
     for key in [*["ArrowRight"] * 7, "ArrowLeft", "Home", "End"]:
         page.tab.keyboard.press(key)
-        seen.append(page.texts("#status")[0].removesuffix(" of 4"))
+        seen.append(page.texts("#status")[0])
     assert seen == [
-        *(f"Forward, {i}" for i in [3, 4]),
-        *(f"Backward, {i}" for i in [1, 2, 3, 4, 4, 3]),
-        *("Forward, 1", "Backward, 4"),
+        *(f"Forward, {i} of 3" for i in [2, 3]),
+        *(f"Backward, {i} of 4" for i in [1, 2, 3, 4, 4, 3]),
+        *("Inputs, 1 of 1", "Backward, 4 of 4"),
     ]
     page.tab.click("#previous")
     assert page.texts("#status") == ["Backward, 3 of 4"]

@@ -1,5 +1,6 @@
 import gc
 import html
+import math
 import re
 import warnings
 import weakref
@@ -166,6 +167,16 @@ def test_the_grad_of_an_intermediate_result_warns():
         assert h.detach().grad is None and pb.tensor(1.0, requires_grad=True).grad is None
         with pytest.raises(UserWarning):
             h.grad  # noqa: B018
+
+
+def test_leaving_the_tape_through_math_warns():
+    with pytest.warns(UserWarning, match="plain number.*pb.sin") as seen:
+        pb.tape(lambda x: x * math.sin(x), 1.0)
+    assert seen[0].filename == __file__
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        pb.tape(lambda x: x * x.item(), 1.0)
+        assert float(pb.tensor(2.0, requires_grad=True)) == 2
 
 
 def test_bad_calls(tmp_path):

@@ -39,8 +39,11 @@ function workingView(line, resultName) {
     return element("span", roleOf(piece), brackets && x < 0 ? `(${formatNumber(x)})` : formatNumber(x));
   };
   if (isNumber(result) && terms.every(piece => isNumber(tensorOf(piece)))) {
-    const filled = line.formula.map(piece => piece.tensor != null ? numberOf(piece, true) : plainText([piece]));
-    const middle = line.formula.length > 1 ? ["= ", ...filled, " "] : [];
+    const isSoleArgument = terms.length === 1 && /\($/.test(line.formula[0]) && line.formula[2] === ")";
+    const filled = line.formula.map(piece => piece.tensor != null ? numberOf(piece, !isSoleArgument) : plainText([piece]));
+    const words = filled.map(part => part.textContent ?? part).join("");
+    const addsNothing = filled.length === 1 || words === numberOf(line).textContent;
+    const middle = addsNothing ? [] : ["= ", ...filled, " "];
     return element("div", "working formula", element("div", "", ...middle, "= ", numberOf(line)));
   }
   const resultFigure = figure(resultName, result, roleOf(line));
@@ -127,7 +130,7 @@ function backwardView(box) {
 function showDetail(box, isBackward, actions) {
   const title = box.heading ? [element("span", "value", box.label), " = ", ...formulaView(box.heading)] : [box.label];
   const heading = element("h2", "", isBackward && box.kind === "op" ? "Back through " : "",
-                          element("span", "formula", ...title), " ", element("span", "quiet", box.type));
+                          element("span", "formula", ...title), " ", element("span", "quiet", typeOf(box)));
   if (box.inner) heading.append(button(`Open its ${box.inner.length} steps`, () => actions.toggle(box)));
   if (box.outer) heading.append(button(`Close ${box.outer.op}`, () => actions.toggle(box.outer)));
   let body = isBackward ? backwardView(box) : forwardView(box);

@@ -30,6 +30,8 @@ function formatNumber(x, digits = 4) {
   return isPlain ? String(rounded) : rounded.toExponential();
 }
 
+// On a page of single numbers, "float64[]" in every box would only distract.
+const typeOf = box => hasValues && isAllNumbers && box.kind !== "gap" ? "" : box.type;
 const roleOf = term => term.isGradient ? "gradient" : "value";
 const isNumber = tensor => tensor?.size === 1;
 const numberIn = tensor => tensor.numbers.planes[0][0];

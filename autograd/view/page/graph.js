@@ -25,7 +25,7 @@ function drawBox(box, actions) {
   const words = titleOf(box).split(/(?<=[(.])(?!\d)/).flatMap(word => [word, element("wbr", "")]);
   const isLeaf = box.kind !== "op" && box.kind !== "gap";
   const view = element("div", "box", element("div", "title", ...words),
-                       element("div", "quiet", isLeaf ? `${box.kind}, ${box.type}` : box.type));
+                       element("div", "quiet", [isLeaf && box.kind, typeOf(box)].filter(Boolean).join(", ")));
   if (isLeaf) view.classList.add(box.kind === "data" ? "data" : "leaf");
   const preview = role => element(
     "div", "", box[role] == null ? "" : thumbnail(tape.tensors[box[role]], role));

@@ -66,13 +66,29 @@ function markEdge(edge, pulled) {
   if (isNow) $("edges").append(edge.view);  // on top of the others
 }
 
+function statusText() {
+  const stageOf = frame => frame.isBackward ? "Backward" : frame.box.sources ? "Forward" : "Inputs";
+  const stage = frames.filter(frame => stageOf(frame) === stageOf(frames[now]));
+  return `${stageOf(frames[now])}, ${stage.indexOf(frames[now]) + 1} of ${stage.length}`;
+}
+
+// The legend has only the colours that this page uses.
+function trimLegend() {
+  const drawn = tape.tensors.filter(tensor => tensor.size > 1);
+  $("legend").style.display = hasValues ? "" : "none";
+  $("heat-legend").hidden = !drawn.length;
+  $("grey-legend").hidden = !drawn.some(tensor => tensor.picture.style === "grey");
+  $("not-finite-legend").hidden = !drawn.some(tensor => tensor.notFinite);
+}
+
 function show(frame) {
   now = Math.max(0, Math.min(frames.length - 1, frame));
   const {box, isBackward} = frames[now];
   document.body.className = isBackward ? "backward" : "";
-  $("status").textContent = isBackward
-    ? `Backward, ${now - forwardFrames + 1} of ${frames.length - forwardFrames}`
-    : `Forward, ${now + 1} of ${forwardFrames}`;
+  $("status").textContent = statusText();
+  // A button that is really disabled would lose the focus, and with it the arrow keys.
+  $("previous").setAttribute("aria-disabled", now === 0);
+  $("next").setAttribute("aria-disabled", now === frames.length - 1);
   $("slider").value = now;
   $("turn").textContent = isBackward ? "Return to forward" : "Skip to backward";
 
@@ -101,7 +117,7 @@ function start() {
   $("next").onclick = () => show(now + 1);
   $("turn").onclick = () => show(frames[now].isBackward ? firstOp() : forwardFrames);
   $("turn").hidden = !hasValues;
-  $("legend").style.display = hasValues ? "" : "none";
+  trimLegend();
   $("zoom-in").onclick = () => zoomBy(ZOOM_STEP);
   $("zoom-out").onclick = () => zoomBy(1 / ZOOM_STEP);
   $("fit").onclick = () => setZoom(null);
