@@ -36,8 +36,12 @@ class Page:
         self.box(label).locator(".title").click()
 
     def pixels(self, selector):
-        """The first such canvas, as an array [rows, columns, 3]."""
-        read = "c => [c.height, c.width, [...c.getContext('2d').getImageData(0, 0, c.width, c.height).data]]"
+        """The first such canvas, as an array [rows, columns, RGBA]."""
+        read = """canvas => {
+          const {width, height} = canvas;
+          const image = canvas.getContext("2d").getImageData(0, 0, width, height);
+          return [height, width, [...image.data]];
+        }"""
         height, width, data = self.tab.locator(selector).first.evaluate(read)
         return np.reshape(data, (height, width, 4))
 
@@ -135,7 +139,10 @@ def test_lit_edges_point_the_way_that_the_pass_goes(show):
 
     def arrowheads(selector):
         """For each edge, whether its head is at its left end."""
-        tip = "p => p.getPointAtLength(p.getTotalLength() - 1).x < p.getBBox().x + p.getBBox().width / 2"
+        tip = """path => {
+          const {x, width} = path.getBBox();
+          return path.getPointAtLength(path.getTotalLength() - 1).x < x + width / 2;
+        }"""
         return [path.evaluate(tip) for path in page.tab.locator(selector).all()]
 
     assert arrowheads(".edge.now path") == [False, False]
@@ -233,8 +240,8 @@ def test_a_sampling_grid_shows_where_each_pixel_reads(show):
 def test_the_graph_fits_and_zooms_and_cuts_no_title(show, make):
     page = show(make())
     assert not page.boxes_out_of_the_pane()
-    assert not page.tab.evaluate("""[...document.querySelectorAll(".box, .box > div")].filter(
-        part => part.scrollWidth > part.clientWidth || part.scrollHeight > part.clientHeight + 1).length""")
+    is_cut = "x => x.scrollWidth > x.clientWidth || x.scrollHeight > x.clientHeight + 1"
+    assert not any(part.evaluate(is_cut) for part in page.tab.locator(".box, .box > div").all())
     for _ in range(3):
         page.tab.click("#zoom-in")
     assert page.boxes_out_of_the_pane()
@@ -255,7 +262,7 @@ def test_names_stay_text_and_whole(show):
     ]
     assert page.box(long_name).evaluate("box => box.scrollWidth <= box.clientWidth")
     for _ in range(5):
-        page.tab.click("#next")
+        page.tab.keyboard.press("ArrowRight")
         assert page.tab.locator("b, img").count() == 0
 
 
