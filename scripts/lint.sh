@@ -20,7 +20,7 @@ on_files() {
 }
 
 status=0
-on_files 'h|cpp|cu|cuh' clang-format --dry-run --Werror || status=1
+on_files 'h|cpp|cu|cuh|js' clang-format --dry-run --Werror || status=1
 on_files py "$PYTHON" -m ruff format --check || status=1
 on_files py "$PYTHON" -m ruff check || status=1
 "$PYTHON" -m mypy || status=1

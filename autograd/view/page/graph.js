@@ -2,12 +2,12 @@
 // Where the gradients are single numbers, they are written on the edges and need room.
 const COLUMN_GAP = isAllNumbers ? 64 : 32;
 const ARROW_LENGTH = 8, ROW_GAP = 12, MARGIN = 12;
-const PORT_SPACING = 16;  // between the edges that meet one side of a box
+const PORT_SPACING = 16;     // between the edges that meet one side of a box
 const MAX_WIDE_COLUMNS = 8;  // A longer graph gets narrow, tall boxes, so that it shrinks less.
 const MAX_FITTED_ZOOM = 1.4, MAX_ZOOM = 4;
 
 const graph = {
-  boxes: [],      // those in view: a composite op's own box, or its inner ones if it is open
+  boxes: [],  // those in view: a composite op's own box, or its inner ones if it is open
   byId: new Map(),
   edges: [],
   width: 0,
@@ -20,29 +20,36 @@ const graph = {
 
 const titleOf = box => box.heading ? `${box.label} = ${plainText(box.heading)}` : box.label;
 
+// A list, which is empty unless the box is a composite op or a step inside one.
+function openOrCloseButton(box, actions) {
+  if (box.inner) return [button(`Open ${box.inner.length} steps`, () => actions.toggle(box))];
+  return box.outer ? [button(`Close ${box.outer.op}`, () => actions.toggle(box.outer))] : [];
+}
+
 function drawBox(box, actions) {
   // A title may break after a bracket or a dot, so that a long name is rarely split.
   const words = titleOf(box).split(/(?<=[(.])(?!\d)/).flatMap(word => [word, element("wbr", "")]);
   const isLeaf = box.kind !== "op" && box.kind !== "gap";
-  const view = element("div", "box", element("div", "title", ...words),
-                       element("div", "quiet", [isLeaf && box.kind, typeOf(box)].filter(Boolean).join(", ")));
+  const view = element(
+      "div", "box", element("div", "title", ...words),
+      element("div", "quiet", [isLeaf && box.kind, typeOf(box)].filter(Boolean).join(", ")));
   if (isLeaf) view.classList.add(box.kind === "data" ? "data" : "leaf");
-  const preview = role => element(
-    "div", "", box[role] == null ? "" : thumbnail(tape.tensors[box[role]], role));
-  box.views = {box: view, value: preview("value"), gradient: preview("gradient"),
-               soFar: element("div", "so-far")};
+  const preview = role =>
+      element("div", "", box[role] == null ? "" : thumbnail(tape.tensors[box[role]], role));
+  box.views = {
+    box: view,
+    value: preview("value"),
+    gradient: preview("gradient"),
+    soFar: element("div", "so-far")
+  };
   if (box.value != null) {
-    view.append(element("div", "pair", element("div", "value", box.views.value),
-                        element("div", "gradient", box.views.gradient, box.views.soFar)));
+    view.append(element(
+        "div", "pair", element("div", "value", box.views.value),
+        element("div", "gradient", box.views.gradient, box.views.soFar)));
   }
-  if (box.inner) {
-    view.classList.add("composite");
-    view.append(button(`Open ${box.inner.length} steps`, () => actions.toggle(box)));
-  }
-  if (box.outer) {
-    view.classList.add("inside");
-    view.append(button(`Close ${box.outer.op}`, () => actions.toggle(box.outer)));
-  }
+  view.classList.toggle("composite", "inner" in box);
+  view.classList.toggle("inside", "outer" in box);
+  view.append(...openOrCloseButton(box, actions));
   view.onclick = () => actions.choose(box);
   $("graph").append(view);
 }
@@ -130,7 +137,8 @@ function layOut() {
   Object.assign($("graph").style, {width: graph.width + "px", height: graph.height + "px"});
   for (const box of graph.boxes) {
     const slot = box.slots[box.column];
-    Object.assign(box.views.box.style, {left: slot.left + "px", top: slot.y - slot.height / 2 + "px"});
+    Object.assign(
+        box.views.box.style, {left: slot.left + "px", top: slot.y - slot.height / 2 + "px"});
   }
   $("edges").replaceChildren();
   graph.edges.forEach(drawEdge);
@@ -165,12 +173,14 @@ function drawEdge(edge) {
     const {left} = slotOn(edge, c), nextY = c < to.column ? slotOn(edge, c).y : y1;
     const bend = left - COLUMN_GAP / 2;
     route += `H${left - COLUMN_GAP + ARROW_LENGTH}` +
-             `C${bend} ${y} ${bend} ${nextY} ${left - ARROW_LENGTH} ${nextY}H${left}`;
+        `C${bend} ${y} ${bend} ${nextY} ${left - ARROW_LENGTH} ${nextY}H${left}`;
     [lastRise, y] = [nextY - y, nextY];
   }
-  const head = (x, y, length) => `M${x - length} ${y - 4}L${x} ${y}l${-length} 4`;
-  edge.routes = {forward: route + head(x1, y1, ARROW_LENGTH),
-                 backward: route + head(x0, y0, -ARROW_LENGTH)};
+  const head = (x, y, length) => `M${x - length} ${y - 4}L${x} ${y}l${- length} 4`;
+  edge.routes = {
+    forward: route + head(x1, y1, ARROW_LENGTH),
+    backward: route + head(x0, y0, -ARROW_LENGTH)
+  };
   edge.path = svgElement("path", {d: edge.routes.forward});
   edge.label = svgElement("text", {x: x1 - COLUMN_GAP / 2, y: y1 - lastRise / 2 + 4});
   edge.view = svgElement("g", {class: "edge"});
@@ -193,6 +203,7 @@ function setZoom(zoom) {
 
 function centreOn(box) {
   const slot = box.slots[box.column], pane = $("pane");
-  pane.scrollTo((slot.left + slot.width / 2) * graph.zoom - pane.clientWidth / 2,
-                slot.y * graph.zoom - pane.clientHeight / 2);
+  pane.scrollTo(
+      (slot.left + slot.width / 2) * graph.zoom - pane.clientWidth / 2,
+      slot.y * graph.zoom - pane.clientHeight / 2);
 }

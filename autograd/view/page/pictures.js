@@ -51,8 +51,12 @@ function drawArrows(picture, size, colour) {
   // A way that is shorter than the spacing of the arrows is drawn at its true length.
   if (picture.style === "positions") scale = Math.min(scale, canvas.width / picture.width);
   const context = canvas.getContext("2d");
-  Object.assign(context, {strokeStyle: colour, lineWidth: Math.min(cell / 7, 4), lineCap: "round",
-                          fillStyle: `rgb(${NOT_FINITE_COLOUR})`});
+  Object.assign(context, {
+    strokeStyle: colour,
+    lineWidth: Math.min(cell / 7, 4),
+    lineCap: "round",
+    fillStyle: `rgb(${NOT_FINITE_COLOUR})`
+  });
   picture.components[0].forEach((x, i) => {
     const y = picture.components[1][i], length = Math.hypot(x, y) * scale;
     const column = i % picture.columns, row = Math.floor(i / picture.columns);
@@ -63,7 +67,7 @@ function drawArrows(picture, size, colour) {
     context.rotate(Math.atan2(y, x));
     const tip = length / 2, head = Math.min(length / 2, cell / 3);
     context.stroke(new Path2D(
-      `M${-tip} 0H${tip + 0.01}m${-head} ${-head / 2}L${tip} 0l${-head} ${head / 2}`));
+        `M${- tip} 0H${tip + 0.01}m${- head} ${- head / 2}L${tip} 0l${- head} ${head / 2}`));
   });
   return canvas;
 }
@@ -73,7 +77,7 @@ const isField = picture => "components" in picture;
 function drawPicture({picture}, role, size, maxTiles) {
   if (isField(picture)) {
     const colour = getComputedStyle(document.body)
-      .getPropertyValue(role === "gradient" ? "--backward" : "--forward");
+                       .getPropertyValue(role === "gradient" ? "--backward" : "--forward");
     return [drawArrows(picture, size, colour)];
   }
   const count = Math.min(maxTiles, picture.levels.length / (picture.style === "rgb" ? 3 : 1));
@@ -87,8 +91,8 @@ function drawNumbers(tensor, digits) {
   return tensor.numbers.planes.map(plane => {
     const table = element("div", "numbers", ...plane.map(x => {
       const cell = element("div", "", formatNumber(x, digits));
-      const colour = typeof x === "string" ? NOT_FINITE_COLOUR
-                                           : heatColour(x / (magnitude(tensor) || 1) / 2);
+      const colour =
+          typeof x === "string" ? NOT_FINITE_COLOUR : heatColour(x / (magnitude(tensor) || 1) / 2);
       cell.style.background = `rgb(${colour})`;
       cell.title = x;
       return cell;
@@ -110,8 +114,9 @@ function thumbnail(tensor, role) {
 }
 
 function colourLegend(low, style, high) {
-  return element("div", "quiet scale", formatNumber(low, 3), " ", element("span", "bar " + style),
-                 " ", formatNumber(high, 3));
+  return element(
+      "div", "quiet scale", formatNumber(low, 3), " ", element("span", "bar " + style), " ",
+      formatNumber(high, 3));
 }
 
 function pictureLegend(picture, tilesShown) {
@@ -128,8 +133,10 @@ function pictureLegend(picture, tilesShown) {
     notes.push(`the first ${tilesShown > 1 ? tilesShown + " " : ""}of ${picture.tileCount}`);
   }
   const hasBar = picture.style === "heat" || picture.style === "grey";
-  return [...(hasBar ? [colourLegend(picture.scale[0], picture.style, picture.scale[1])] : []),
-          ...notes.map(note => element("div", "quiet", note))];
+  return [
+    ...(hasBar ? [colourLegend(picture.scale[0], picture.style, picture.scale[1])] : []),
+    ...notes.map(note => element("div", "quiet", note))
+  ];
 }
 
 // A tensor in full, under its name.
@@ -142,14 +149,15 @@ function figure(name, tensor, role) {
   }
   if (!tensor.isMatrix || !tensor.numbers) {
     const MAX_TILES = 3;  // Any more would push the rest of a formula out of sight.
-    const size = tensor.picture.tileCount > 1 && !isField(tensor.picture) ? FIGURE_SIZE * 0.6
-                                                                          : FIGURE_SIZE;
+    const size =
+        tensor.picture.tileCount > 1 && !isField(tensor.picture) ? FIGURE_SIZE * 0.6 : FIGURE_SIZE;
     const tiles = drawPicture(tensor, role, size, MAX_TILES);
     made.append(element("div", "tiles", ...tiles), ...pictureLegend(tensor.picture, tiles.length));
   }
   if (tensor.numbers) {
-    made.append(element("div", "tiles", ...drawNumbers(tensor, 3)),
-                colourLegend(-magnitude(tensor), "pale", magnitude(tensor)));
+    made.append(
+        element("div", "tiles", ...drawNumbers(tensor, 3)),
+        colourLegend(-magnitude(tensor), "pale", magnitude(tensor)));
   }
   if (tensor.notFinite) made.append(element("div", "quiet", `${tensor.notFinite} are NaN or inf`));
   return made;

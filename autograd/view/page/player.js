@@ -3,15 +3,17 @@ const ZOOM_STEP = 1.5;
 let frames = [], forwardFrames = 0, now = 0;
 
 const frameOf = (box, isBackward) =>
-  frames.findIndex(frame => frame.box === box && frame.isBackward === isBackward);
+    frames.findIndex(frame => frame.box === box && frame.isBackward === isBackward);
 
 // Inputs, parameters and data come first, since they are there before any op runs.
 function listFrames() {
   const isLeaf = box => !box.sources;
   const forward = [...graph.boxes.filter(isLeaf), ...graph.boxes.filter(box => !isLeaf(box))];
   const backward = hasValues ? forward.filter(box => box.kind !== "data").reverse() : [];
-  frames = [...forward.map(box => ({box, isBackward: false})),
-            ...backward.map(box => ({box, isBackward: true}))];
+  frames = [
+    ...forward.map(box => ({box, isBackward: false})),
+    ...backward.map(box => ({box, isBackward: true}))
+  ];
   forwardFrames = forward.length;
   $("slider").max = frames.length - 1;
 }
@@ -43,10 +45,10 @@ function markBox(box, pulled, computed) {
   const tensors = arrived.map(part => tape.tensors[part.line.tensor]);
   const total = tensors.reduce((sum, x) => sum + (isNumber(x) ? Number(numberIn(x)) : NaN), 0);
   const isPastGap = box.uses.some(edge => edge.to.kind === "gap" && pulled.has(edge.to));
-  views.soFar.textContent = !arrived.length ? ""
-    : isPastGap ? "\u2026"
-    : Number.isFinite(total) ? `${formatNumber(total)} + \u2026`
-    : `${arrived.length} of ${box.contributionCount}`;
+  let progress = `${arrived.length} of ${box.contributionCount}`;
+  if (Number.isFinite(total)) progress = `${formatNumber(total)} + \u2026`;
+  if (isPastGap) progress = "\u2026";
+  views.soFar.textContent = arrived.length ? progress : "";
 }
 
 // An edge that has carried a gradient points backward, and shows it if it is one number.
@@ -61,8 +63,9 @@ function markEdge(edge, pulled) {
   edge.path.setAttribute("d", hasCarried ? edge.routes.backward : edge.routes.forward);
 
   const parallel = edge.to.inputs.filter(other => other.from === edge.from);
-  const carried = lines.length === parallel.length && tape.tensors[lines[parallel.indexOf(edge)].tensor];
-  edge.label.textContent = isNow && hasCarried && isNumber(carried) ? formatNumber(numberIn(carried), 3) : "";
+  const line = lines.length === parallel.length ? lines[parallel.indexOf(edge)] : null;
+  const hasLabel = isNow && hasCarried && line && isNumber(tensorOf(line));
+  edge.label.textContent = hasLabel ? formatNumber(numberIn(tensorOf(line)), 3) : "";
   if (isNow) $("edges").append(edge.view);  // on top of the others
 }
 
@@ -142,5 +145,7 @@ function start() {
   show(firstOp());
 }
 
-if (tape.boxes.length) start();
-else $("status").textContent = "An empty tape: nothing here depends on a tracked value.";
+if (tape.boxes.length)
+  start();
+else
+  $("status").textContent = "An empty tape: nothing here depends on a tracked value.";
