@@ -29,6 +29,10 @@ void detail::notify_written(const Notation& notation, Tensors further_inputs) {
   notify_all([&](Observer& observer) { observer.written(notation, further_inputs); });
 }
 
+void detail::notify_called(const Tensor& result, const Notation& notation, Tensors arguments) {
+  notify_all([&](Observer& observer) { observer.called(result, notation, arguments); });
+}
+
 void notify_arrived(const Node& node, const Tensor& g) {
   notify_all([&](Observer& observer) { observer.arrived(node, g); });
 }

@@ -6,6 +6,8 @@
 
 #include <deque>
 
+#include "bindings/call_reports.h"
+
 namespace pullback::python {
 namespace {
 
@@ -54,7 +56,10 @@ py::object bind_arguments(const Definition& definition, std::span<PyObject* cons
     if (values[i] == nullptr) values[i] = definition.defaults[i].ptr();
     if (values[i] == nullptr) throw bad_call(definition, text(names[i], " is missing"));
   }
-  return definition.invoke(definition, {values, names.size()});
+  py::object result = definition.invoke(definition, {values, names.size()});
+  report_call(definition.signature.name, /*is_method=*/!definition.class_name.empty(), positional,
+              keywords, result);
+  return result;
 }
 
 // A built-in function gets its context from one `self` object. Each of ours has a tiny module as

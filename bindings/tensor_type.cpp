@@ -5,6 +5,7 @@
 
 #include <structmember.h>
 
+#include "bindings/call_reports.h"
 #include "bindings/define.h"
 #include "pullback/matmul.h"
 
@@ -71,7 +72,9 @@ Tensor convert_and_apply(BinaryOp op, PyObject* left, PyObject* right) {
   const auto a = read<Operand>({left, "the left operand", operands});
   const auto b = read<Operand>({right, "the right operand", operands});
   const GilRelease no_gil(is_expensive(a) || is_expensive(b));
-  return op(a, b);
+  Tensor result = op(a, b);
+  report_operator(a, b, result);
+  return result;
 }
 
 PyObject* binary_operator(BinaryOp op, PyObject* left, PyObject* right) {
@@ -124,7 +127,11 @@ PyObject* unary_slot(PyObject* self) {
 Tensor identity(const Tensor& x) { return x; }
 
 PyObject* subscript(PyObject* self, PyObject* index) {
-  return python_result([&] { return to_python(index_tensor(value_of(self), index)); });
+  return python_result([&] {
+    py::object result = to_python(index_tensor(value_of(self), index));
+    report_subscript(self, index, result);
+    return result;
+  });
 }
 
 // ---- Attributes ----

@@ -1,6 +1,7 @@
 // Binds the tape viewer and detect_nan, which pullback/_viewer.py wraps.
 #include "pullback/viewer.h"
 
+#include "bindings/call_reports.h"
 #include "bindings/define.h"
 #include "pullback/detect_nan.h"
 
@@ -10,13 +11,15 @@ namespace {
 /// One for each `with detect_nan()` block that this thread is inside.
 thread_local std::vector<std::unique_ptr<DetectNan>> detectors;
 
-/// Calls a Python function after each op, so that it can see which variables hold the results.
+/// Calls a Python function after each recorded op, so that it can see which variables hold the
+/// results.
 class AfterEachOp : Observer {
  public:
   explicit AfterEachOp(py::handle function) : function_(function) {}
 
  private:
-  void computed(std::string_view, Tensors, const Tensor&) override {
+  void computed(std::string_view, Tensors, const Tensor& output) override {
+    if (!output.requires_grad()) return;
     const py::gil_scoped_acquire gil;
     function_();
   }
@@ -40,11 +43,12 @@ py::object tape_of_run(py::handle f, const std::vector<std::optional<Tensor>>& x
     const AfterEachOp observer(after_each_op);
     const py::object result = f(*to_tuple(inputs));
     if (const TensorObject* tensor = as_tensor_object(result)) return tensor->current();
-    throw TypeError("tape: the function must give a tensor, but its result is ",
-                    describe_object(result),
-                    ". Compute it with pullback's ops, not those of math or NumPy.");
+    throw TypeError(
+        "tape: the function must give a tensor, but its result is ", describe_object(result),
+        ". Return one tensor, computed with pullback's ops and not those of math or NumPy.");
   };
   const InterruptCheck interrupt_check;
+  const ReportingCalls reporting;
   return make_capsule(tape(function, arguments, cotangent.value_or(none)));
 }
 

@@ -75,7 +75,8 @@ Tensor take_where(const Tensor& x, const Tensor& mask, int64_t axis) {
     return kernel::Nonzero{bools.size(), static_cast<const bool*>(bools.data()),
                            static_cast<int64_t*>(out)};
   });
-  return take_checked(x, true_offsets, first, last);
+  return written_as(take_checked(x, true_offsets, first, last),
+                    [&] { return text("take_where($0, $1, axis=", first, ")"); }, {mask});
 }
 
 }  // namespace pullback

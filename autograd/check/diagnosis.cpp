@@ -16,8 +16,8 @@ constexpr size_t failures_shown = 3;
 constexpr const char* swapped_axes = "The gradient is transposed: its last two axes are swapped.";
 constexpr const char* reversed_order = "The gradient's elements are in reverse order.";
 constexpr const char* missing_transpose =
-    "The Jacobian is transposed: the pullback applies J, not its transpose. Where the op moves "
-    "elements one way, the pullback must move them back.";
+    "The Jacobian is transposed: the pullback applies J, not its transpose. It must send each "
+    "gradient back to the element that it came from.";
 
 /// The significant digits, `at_least` or more, that show a relative difference of this size.
 int digits_to_show(double relative, int at_least) {
@@ -64,10 +64,23 @@ std::string factor_pattern(const InputCheck& check) {
 bool is_right_for_ones(const InputCheck& check) {
   const Trial& failed = *check.first_failure;
   const Values ones(failed.derivatives.size(), 1);
-  const double analytic = dot(failed.direction, check.function.gradient(ones, check.input));
-  const Comparison result(failed.derivatives, ones, analytic, check.precision.tolerance);
+  const Values gradient = check.function.gradient(ones, check.input);
+  const auto compare = [&](const Direction& direction, const Derivatives& derivatives) {
+    return Comparison(derivatives, ones, dot(direction, gradient), check.precision.tolerance);
+  };
+  const Comparison result = compare(failed.direction, failed.derivatives);
   const double signal = std::min(std::abs(result.numeric), failed.comparison.gap);
-  return !result.fails() && result.allowed_gap < max_unexplained * signal;
+  if (result.fails() || result.allowed_gap >= max_unexplained * signal) return false;
+  if (check.failures.size() == 1 || !check.can_afford(FiniteDifferences::typical_cost / 2))
+    return true;
+
+  // One element may be right by chance. Irrational weights keep the others' errors from cancelling.
+  Direction all;
+  for (const Failure& failure : check.failures) {
+    all.push_back(
+        {failure.element, check.x.median * std::sin(static_cast<double>(all.size() + 1))});
+  }
+  return !compare(all, check.differences_along(all).derivatives()).fails();
 }
 
 std::string nonlinear_pattern(const InputCheck& check) {

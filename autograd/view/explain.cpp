@@ -1,5 +1,4 @@
-// Writes the forward and the backward pass as lines of formulas, each with its numbers or its
-// shape.
+// Writes both passes as lines of formulas, each with its numbers or its shape.
 #include "autograd/view/outline.h"
 #include "autograd/view/plain_text.h"
 
@@ -81,10 +80,7 @@ class Explanation {
 
   void add_forward(Entry entry) {
     if (add_gap(entry) || tape_.steps[entry.last].inputs.empty()) return;
-    const TermId result = outline_.trace().steps[entry.last].result;
-    if (entry.is_composite())
-      return add({outline_.reference(result), outline_.heading(entry), result});
-    for (const Line& line : outline_.forward(entry)) add(line);
+    for (const Line& line : outline_.as_called(entry)) add(line);
   }
 
   void add_backward(Entry entry) {
@@ -97,12 +93,15 @@ class Explanation {
     } else if (parts.size() > 1 && value(cotangent).rank() == 0) {
       std::vector<Formula> numbers;
       for (const TermId part : parts) numbers.push_back(Formula::name("", part));
+      const bool are_all_shown = shown_contributions_[entry.last] == parts.size();
       rows_.push_back(
-          {text("  # so ", name, " is ", working(Formula::sum(numbers), value(cotangent)))});
+          {text("  # so ", name, " is ", working(Formula::sum(numbers), value(cotangent)),
+                are_all_shown ? "" : ", with parts from steps that are not shown")});
     }
     for (const Line& line : outline_.backward(entry)) {
-      add(line,
-          line.target >= 0 && outline_.contributions(line.target).size() > 1 ? " += " : " = ");
+      const bool is_summed = line.target >= 0 && outline_.contributions(line.target).size() > 1;
+      add(line, is_summed ? " += " : " = ");
+      ++shown_contributions_[line.target];
     }
   }
 
@@ -110,6 +109,7 @@ class Explanation {
   Excerpt excerpt_;
   Outline outline_;
   std::vector<Row> rows_;
+  std::map<int64_t, size_t> shown_contributions_;  // by the step that they go to
 };
 
 }  // namespace

@@ -13,10 +13,6 @@ constexpr size_t max_written_ops = 200;
 
 using Kind = Term::Kind;
 
-bool have_equal_values(const Tensor& a, const Tensor& b) {
-  return a.shape() == b.shape() && to_host(a) == to_host(b);
-}
-
 Formula spell_out(const Term& term, const std::vector<Formula>& operands) {
   if (term.kind == Kind::cotangent)
     return operands.empty() ? Formula::number(0) : Formula::sum(operands);
@@ -51,73 +47,9 @@ void Outline::find_entries(const Excerpt& excerpt) {
     while (continues_call(last + 1)) ++last;
     const bool has_one_result = std::all_of(&last_user[first], &last_user[last],
                                             [&](int64_t user) { return user <= last; });
-    if (has_one_result) entries_.push_back({first, last});
+    if (has_one_result) entries_.push_back({first, last, /*is_whole_call=*/true});
     for (int64_t i = first; i <= last && !has_one_result; ++i) entries_.push_back({i, i});
   }
-}
-
-// Names that were given come first, then those of variables. Later uses of a name get a number.
-void Outline::choose_labels(const Excerpt& excerpt) {
-  const auto unique = [&](std::string label, int64_t number) {
-    while (!taken_labels_.insert(label).second) label += text("_", number);
-    return label;
-  };
-  labels_.resize(tape_.size());
-  for (const auto field : {&Tape::Step::name, &Tape::Step::variable}) {
-    for (size_t i = 0; i < tape_.size(); ++i) {
-      const std::string& name = tape_.steps[i].*field;
-      if (labels_[i].empty() && !name.empty()) labels_[i] = unique(name, static_cast<int64_t>(i));
-    }
-  }
-
-  std::vector<TermId> used;
-  for (const Entry entry : entries_) {
-    if (excerpt.is_gap(entry.first)) continue;
-    for (const TermId source : sources(entry)) used.push_back(source);
-  }
-  for (const TermId id : used) {
-    const int64_t index = trace_->terms[id].index;
-    if (!is_data(id) || data_labels_.contains(index)) continue;
-    // Each use of a NumPy array makes a new copy of it, and all those share one label.
-    const Tape::Constant& data = tape_.constants[index];
-    const auto twin = std::find_if(data_labels_.begin(), data_labels_.end(), [&](const auto& seen) {
-      const Tape::Constant& other = tape_.constants[seen.first];
-      return !data.name.empty() && other.name == data.name &&
-             have_equal_values(other.value, data.value);
-    });
-    const std::string label =
-        twin != data_labels_.end()
-            ? twin->second
-            : unique(data.name.empty() ? "data" : data.name, std::ssize(data_labels_) + 1);
-    data_labels_[index] = label;
-  }
-
-  for (int64_t i = 0; i < std::ssize(labels_); ++i) {
-    const bool is_result = i + 1 == std::ssize(labels_) && !tape_.steps[i].inputs.empty();
-    if (labels_[i].empty()) labels_[i] = unique(is_result ? "result" : text("t", i), i);
-  }
-}
-
-bool Outline::is_data(TermId id) const {
-  const Term& term = trace_->terms[id];
-  return term.kind == Kind::constant && term.value &&
-         (term.value.rank() > 0 || !tape_.constants.at(term.index).name.empty());
-}
-
-Formula Outline::reference(TermId id) const {
-  const Term& term = trace_->terms[id];
-  if (term.kind == Kind::step) return Formula::name(label(term.index), id);
-  // This precedence brackets it in "(grad y).T", but not in "grad y * x" or "-grad y".
-  if (term.kind == Kind::cotangent) {
-    return Formula::name("grad " + label(term.index), id, Precedence::power);
-  }
-  if (!term.value) return Formula::name("constant", no_term);
-  if (!is_data(id)) return Formula::number(to_host(term.value)[0]);
-  if (const auto found = data_labels_.find(term.index); found != data_labels_.end()) {
-    return Formula::name(found->second, id);
-  }
-  const std::string& name = tape_.constants[term.index].name;  // Only a pullback uses this one.
-  return Formula::name(name.empty() ? "array" : name, id);
 }
 
 std::span<const TermId> Outline::contributions(int64_t step) const {
@@ -131,14 +63,13 @@ bool Outline::is_inside(Entry entry, TermId id) const {
   return term.kind == Kind::op || (term.kind != Kind::constant && entry.hides(term.index));
 }
 
-std::vector<TermId> Outline::sources(Entry entry) const {
-  const TermId result = trace_->steps[entry.last].result;
-  std::vector<TermId> found, pending{result};
+std::vector<TermId> Outline::leaves(Entry entry, TermId root) const {
+  std::vector<TermId> found, pending{root};
   std::set<TermId> spelled_out;
   while (!pending.empty()) {
     const TermId id = pending.back();
     pending.pop_back();
-    if (id != result && !is_inside(entry, id)) {
+    if (id != root && !is_inside(entry, id)) {
       found.push_back(id);
     } else if (spelled_out.insert(id).second) {
       const std::vector<TermId>& operands = trace_->terms[id].operands;
@@ -148,28 +79,50 @@ std::vector<TermId> Outline::sources(Entry entry) const {
   return found;
 }
 
-Formula Outline::heading(Entry entry) const {
+// An op may make constants of its own, and may not record all that it was given. So the call's
+// arguments say which constants count, if they are known.
+std::vector<TermId> Outline::sources(Entry entry) const {
+  const Trace::StepTerms& step = trace_->steps[entry.last];
+  std::vector<TermId> found = leaves(entry, step.result);
+  if (!entry.is_whole_call || step.call == no_term) return found;
+  const auto is_constant = [&](TermId id) { return trace_->terms[id].kind == Kind::constant; };
+  std::erase_if(found, is_constant);
+  std::ranges::copy_if(leaves(entry, step.call), std::back_inserter(found), is_constant);
+  return found;
+}
+
+Formula Outline::guess_call(Entry entry) const {
   const std::string& call = tape_.steps[entry.last].call;
   const std::vector<TermId> used = sources(entry);
-  // A subscript's own name would not say what it selects.
-  if (!entry.is_composite() || (call == "index" && tape_.trace)) {
-    const std::vector<Line> lines = forward(entry);
-    if (lines.size() == 1 || !entry.is_composite()) return lines.back().formula;
-  }
   const std::string notation = operator_notation(call, used.size());
   std::set<TermId> seen;
   std::vector<Formula> arguments;
   for (const TermId id : used) {
-    // The numbers inside an op that is not an operator are its own constants and options.
-    const Term& term = trace_->terms[id];
-    const bool is_number = term.kind == Kind::constant && term.value && !is_data(id);
-    if (!notation.empty() || (!is_number && seen.insert(id).second))
+    if (!notation.empty() || (!is_plain_number(id) && seen.insert(id).second)) {
       arguments.push_back(reference(id));
+    }
   }
   return notation.empty() ? Formula::call(call, arguments) : Formula::fill(notation, arguments);
 }
 
-std::vector<Line> Outline::forward(Entry entry) const {
+std::vector<Line> Outline::as_called(Entry entry) const {
+  const Trace::StepTerms& terms = trace_->steps[entry.last];
+  const Formula name = reference(terms.result);
+  if (entry.is_whole_call && terms.call != no_term) {
+    std::vector<Line> lines =
+        write({entry.last, entry.last}, {{.name = name, .value = terms.call}});
+    lines.back().value = terms.result;
+    return lines;
+  }
+  // A step's own name may be that of a kernel, as box_sum is in avg_pool2d.
+  const Tape::Step& step = tape_.steps[entry.last];
+  const bool is_renamed = entry.is_whole_call && !step.call.empty() && step.call != step.op &&
+                          trace_->terms[terms.result].notation.empty();
+  if (entry.is_composite() || is_renamed) return {{name, guess_call(entry), terms.result}};
+  return as_computed(entry);
+}
+
+std::vector<Line> Outline::as_computed(Entry entry) const {
   const TermId result = trace_->steps[entry.last].result;
   return write(entry, {{.name = reference(result), .value = result}});
 }
@@ -226,8 +179,7 @@ std::vector<Line> Outline::write(Entry entry, std::vector<Line> results) const {
     const size_t limit = count > 1 ? max_repeated_length : max_inline_length;
     const bool is_just_a_name = formula.pieces.size() == 1;
     if (count > 0 && formula.str().size() > limit && !is_just_a_name) {
-      const Formula name =
-          term.kind == Kind::op ? Formula::name(new_temporary(), id) : reference(id);
+      const Formula name = Formula::name(new_temporary(), id);
       lines.push_back({name, std::exchange(formula, name), id});
     }
     written[id] = std::move(formula);

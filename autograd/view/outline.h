@@ -16,6 +16,7 @@ struct Entry {
   bool hides(int64_t step) const { return step >= first && step < last; }
 
   int64_t first, last;
+  bool is_whole_call = false;  // and not one step of a call that is shown in parts
 };
 
 /// "name = formula".
@@ -38,25 +39,33 @@ class Outline {
   const std::string& label(int64_t step) const { return labels_[step]; }
   /// A step's result, its cotangent or a constant, by its label. A plain number stands for itself.
   Formula reference(TermId id) const;
-  /// Whether the term is a constant that has a name or an axis, and so is not a plain number.
+  /// Whether the term is a constant that the user passed to an op, other than a plain number.
   bool is_data(TermId id) const;
 
-  /// The steps, data and numbers that the entry computes with, from left to right, with repeats.
+  /// The steps and constants that the entry computes with, with repeats.
   std::vector<TermId> sources(Entry entry) const;
-  /// The entry as the user called it, such as "linear(x, weight, bias)".
-  Formula heading(Entry entry) const;
-  /// How the result is computed. The last line gives it, and any others give intermediate values.
-  std::vector<Line> forward(Entry entry) const;
+  /// The entry as the user wrote it, such as "linear(x, weight, bias)". The last line gives the
+  /// result, and any others give intermediate values.
+  std::vector<Line> as_called(Entry entry) const;
+  /// The same in terms of the ops that ran, such as "x @ weight.T + bias".
+  std::vector<Line> as_computed(Entry entry) const;
   /// The same for what the entry's pullbacks send to its inputs.
   std::vector<Line> backward(Entry entry) const;
   /// The contributions that add up to the step's gradient, in the order of their arrival.
   std::span<const TermId> contributions(int64_t step) const;
 
  private:
-  void find_entries(const Excerpt& excerpt);
+  // In labels.cpp.
   void choose_labels(const Excerpt& excerpt);
+  bool is_plain_number(TermId id) const;
+
+  void find_entries(const Excerpt& excerpt);
   /// Whether the entry's formulas spell the term out, and do not just refer to it.
   bool is_inside(Entry entry, TermId id) const;
+  /// What the formula of `root` refers to, from left to right.
+  std::vector<TermId> leaves(Entry entry, TermId root) const;
+  /// Where the call itself was not seen, as in C++, this lists the tensors that it used.
+  Formula guess_call(Entry entry) const;
   /// Fills in the formulas of `results`, and puts the intermediate values before them.
   std::vector<Line> write(Entry entry, std::vector<Line> results) const;
 

@@ -49,8 +49,8 @@ class PageWriter {
   void note_positions(int64_t position) {
     const Term& step = trace_.terms[trace_.steps[position].result];
     if (step.operands.size() != 2 || (step.op != "resampler" && step.op != "grid_sample")) return;
-    const Meaning meaning =
-        step.op == "resampler" ? Meaning::pixel_positions : Meaning::normalized_positions;
+    Meaning meaning = step.op == "resampler" ? Meaning::pixel_positions : Meaning::edge_positions;
+    if (step.notation.ends_with("align_corners=True)")) meaning = Meaning::centre_positions;
     positions_[step.operands[1]] = meaning;
     const Term& warp = trace_.terms[step.operands[1]];
     for (const TermId part : warp.operands) {
@@ -152,11 +152,13 @@ class PageWriter {
         {"contributionCount", to_text(outline_.contributions(entry.last).size())}};
     if (is_leaf) return json::object(members);
 
-    members.insert(members.end(), {{"op", json::string(entry.is_composite() ? step.call : step.op)},
-                                   {"heading", pieces(outline_.heading(entry))},
-                                   {"sources", sources(entry)},
-                                   {"forward", lines(outline_.forward(entry))},
-                                   {"backward", lines(outline_.backward(entry))}});
+    const std::vector<Line> called = outline_.as_called(entry);
+    members.insert(members.end(),
+                   {{"op", json::string(entry.is_composite() ? step.call : step.op)},
+                    {"heading", pieces(called.back().formula)},
+                    {"sources", sources(entry)},
+                    {"forward", lines(entry.is_composite() ? outline_.as_computed(entry) : called)},
+                    {"backward", lines(outline_.backward(entry))}});
     if (entry.is_composite()) {
       std::vector<std::string> inner;
       for (int64_t i = entry.first; i <= entry.last; ++i) inner.push_back(step_box({i, i}));

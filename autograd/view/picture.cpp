@@ -9,7 +9,7 @@ namespace {
 /// and the two planes of an 8 by 8 field. A longer vector is wrapped.
 constexpr int64_t max_number_rows = 16, max_number_columns = 12, wrapped_columns = 8;
 /// Axes shorter than these are more likely to be a filter's taps or a few features than pixels.
-constexpr int64_t min_image_side = 4, min_field_side = 3;
+constexpr int64_t min_image_side = 4, min_colour_side = 8, min_field_side = 3;
 /// More arrows to a side than this cannot be told apart, and more tiles would not fit the page.
 constexpr int64_t max_arrows = 14, max_tiles = 4;
 
@@ -49,13 +49,14 @@ Layout layout_of(const Shape& given) {
   // If axes of length 1 were dropped, they were the channels.
   if (shape.rank() >= 3 && shape.rank() == given.rank()) {
     const int64_t side = std::min(shape[-3], shape[-2]);
-    if ((shape[-1] == 2 && side >= min_field_side) || (shape[-1] == 3 && side >= min_image_side)) {
+    if ((shape[-1] == 2 && side >= min_field_side) || (shape[-1] == 3 && side >= min_colour_side)) {
       return stacked(
           {shape[-1] == 2 ? Kind::field : Kind::image, shape[-3], shape[-2], shape[-1], true});
     }
   }
   if (std::min(shape[-2], shape[-1]) >= min_image_side) {
-    const bool is_rgb = shape.rank() >= 3 && shape.rank() == given.rank() && shape[-3] == 3;
+    const bool is_rgb = shape.rank() >= 3 && shape.rank() == given.rank() && shape[-3] == 3 &&
+                        std::min(shape[-2], shape[-1]) >= min_colour_side;
     const Layout image = stacked({Kind::image, shape[-2], shape[-1], is_rgb ? 3 : 1});
     if (given.rank() > 2 || !has_few_numbers(image)) return image;
   }
@@ -124,8 +125,9 @@ void subtract_identity(Values& values, const Layout& layout, Meaning meaning) {
     const int64_t lengths[] = {layout.columns, layout.rows};
     for (const int axis : {0, 1}) {
       double& x = values[2 * i + axis];
-      if (meaning == Meaning::normalized_positions)
-        x = ((x + 1) * static_cast<double>(lengths[axis]) - 1) / 2;
+      const auto length = static_cast<double>(lengths[axis]);
+      if (meaning == Meaning::edge_positions) x = ((x + 1) * length - 1) / 2;
+      if (meaning == Meaning::centre_positions) x = (x + 1) * (length - 1) / 2;
       x -= static_cast<double>(own[axis]);
     }
   }

@@ -9,8 +9,9 @@ namespace pullback {
 enum class Meaning {
   value,
   gradient,
-  pixel_positions,      // the warp of `resampler`
-  normalized_positions  // the grid of `grid_sample`, which runs from -1 to 1
+  pixel_positions,  // the warp of `resampler`
+  edge_positions,   // the grid of `grid_sample`, where -1 and 1 are the image's edges
+  centre_positions  // the same with align_corners, where they are the outer pixels' centres
 };
 
 /// The tensor's range, its numbers if they are few, and a picture of at most about `max_cells`.

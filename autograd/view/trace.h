@@ -31,12 +31,15 @@ struct Term {
 struct Trace {
   struct StepTerms {
     TermId result = no_term, cotangent = no_term;
+    TermId call =
+        no_term;  // the call that gave this result, as the user wrote it, if that is known
     std::vector<TermId> gradients;  // what the pullback gave each input
   };
 
   /// Whether the term belongs to the backward pass.
   bool is_gradient(TermId id) const {
-    return id >= forward_terms && terms[id].kind != Term::Kind::constant;
+    return terms[id].kind == Term::Kind::cotangent ||
+           (terms[id].kind == Term::Kind::op && id >= forward_terms);
   }
 
   std::vector<Term> terms;

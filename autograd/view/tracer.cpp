@@ -23,47 +23,79 @@ bool is_needless_reshape(const Term& inner, const Tensor& original, std::string_
          shape.part(shape.rank() - original.rank(), shape.rank()) == original.shape();
 }
 
+bool is_passed_on(Tensors inputs, const Tensor& output) {
+  return std::ranges::any_of(
+      inputs, [&](const Tensor& x) { return x && array_key(x) == array_key(output); });
+}
+
 }  // namespace
 
-TermId Tracer::add(Term term) {
-  const TermId id = std::ssize(terms_);
-  by_array_[array_key(term.value)] = id;
-  if (term.kind == Term::Kind::step) steps_[term.index].result = id;
+TermId Tracer::append(Term term) {
   terms_.push_back(std::move(term));
-  return id;
+  return std::ssize(terms_) - 1;
+}
+
+TermId Tracer::add(Term term) {
+  by_array_[array_key(term.value)] = std::ssize(terms_);
+  if (term.kind == Term::Kind::step) steps_[term.index].result = std::ssize(terms_);
+  return append(std::move(term));
 }
 
 TermId Tracer::term_of(const Tensor& x) {
   if (x.node()) {
     const int64_t sequence = x.node()->sequence;
-    if (const auto found = steps_.find(sequence); found != steps_.end())
-      return found->second.result;
-    if (!in_backward_pass_) {
-      return add({.kind = Term::Kind::step, .index = sequence, .value = x.detach()});
+    const Term step{.kind = Term::Kind::step, .index = sequence, .value = x.detach()};
+    if (const auto found = steps_.find(sequence); found != steps_.end()) {
+      // A parameter may have been given a new value since it was first seen.
+      const TermId first = found->second.result;
+      return array_key(terms_[first].value) == array_key(x) ? first : append(step);
     }
+    if (!in_backward_pass_) return add(step);
   }
   const auto found = by_array_.find(array_key(x));
   return found != by_array_.end() ? found->second
                                   : add({.kind = Term::Kind::constant, .value = x.detach()});
 }
 
-// A constant that an earlier call computed is data to this one, as the user sees it. A call that
-// recorded no step leaves nothing behind, so a long loop under no_grad holds no memory.
-void Tracer::begin_call() {
+TermId Tracer::input_term(const Tensor& x) {
+  const TermId id = term_of(x);
+  if (x.node() || terms_[id].kind != Term::Kind::step) return id;
+  return append({.kind = Term::Kind::op, .op = "detach", .operands = {id}, .value = x});
+}
+
+TermId Tracer::copy_of(const Tensor& x) const {
+  if (x.node() || by_array_.contains(array_key(x))) return no_term;
   for (TermId id = call_start_; id < std::ssize(terms_); ++id) {
-    if (call_has_step_ && terms_[id].kind != Term::Kind::op) continue;
-    const auto found = by_array_.find(array_key(terms_[id].value));
-    if (found != by_array_.end() && found->second == id) by_array_.erase(found);
-    if (call_has_step_) {
-      saved_by_calls_[array_key(terms_[id].value)] = id;
-    } else if (terms_[id].kind == Term::Kind::step) {
-      steps_.erase(terms_[id].index);
+    const Tensor& other = terms_[id].value;
+    if (terms_[id].kind == Term::Kind::constant && other.shape() == x.shape() &&
+        to_host(other) == to_host(x.array().astype(other.dtype()))) {
+      return id;
     }
   }
-  if (!call_has_step_) terms_.resize(call_start_);
+  return no_term;
+}
+
+// A constant that an earlier call computed is data to this one, as the user sees it, unless it is a
+// condition. Any other call that recorded no step leaves nothing behind, so a long loop under
+// no_grad holds no memory.
+void Tracer::begin_call() {
+  const bool is_dropped = !call_has_step_ && !call_is_condition_;
+  for (TermId id = call_start_; id < std::ssize(terms_); ++id) {
+    const Term& term = terms_[id];
+    const bool is_inner_constant = call_has_step_ && term.kind == Term::Kind::op;
+    const auto found = by_array_.find(array_key(term.value));
+    if ((is_dropped || is_inner_constant) && found != by_array_.end() && found->second == id) {
+      if (is_inner_constant) saved_by_calls_.insert(*found);
+      by_array_.erase(found);
+    }
+    const auto step =
+        is_dropped && term.kind == Term::Kind::step ? steps_.find(term.index) : steps_.end();
+    if (step != steps_.end() && step->second.result == id) steps_.erase(step);
+  }
+  if (is_dropped) terms_.resize(call_start_);
   call_number_ = Call::count();
   call_start_ = std::ssize(terms_);
-  call_has_step_ = false;
+  call_has_step_ = call_reads_tape_ = call_is_condition_ = false;
 }
 
 void Tracer::computed(std::string_view name, Tensors inputs, const Tensor& output) {
@@ -73,29 +105,30 @@ void Tracer::computed(std::string_view name, Tensors inputs, const Tensor& outpu
   if (!in_backward_pass_ && is_new_call) begin_call();
 
   const bool is_step = output.node() && !in_backward_pass_;
-  if (!is_step && inputs.size() == 1 && inputs[0] && array_key(inputs[0]) == array_key(output)) {
-    return;  // The op passed its input on, as `watch` does.
-  }
+  if (!is_step && inputs.size() == 1 && is_passed_on(inputs, output)) return;  // as by `watch`
   Term term{.kind = is_step ? Term::Kind::step : Term::Kind::op,
             .index = is_step ? output.node()->sequence : -1,
             .op = std::string(name),
             .value = output.detach()};
   for (const Tensor& x : inputs) {
-    if (!x) continue;  // such as a missing bias
-    TermId operand = term_of(x);
-    const Term& found = terms_[operand];
-    if (is_step && !x.node() && found.kind == Term::Kind::step) {
-      terms_.push_back({.kind = Term::Kind::op, .op = "detach", .operands = {operand}, .value = x});
-      operand = std::ssize(terms_) - 1;
-    } else if (found.kind == Term::Kind::op && found.op == "reshape" &&
-               found.operands.size() == 1 &&
-               is_needless_reshape(found, terms_[found.operands[0]].value, name)) {
-      operand = found.operands[0];
+    if (!x) {  // Either a missing input, or one that `recompute` knows only by its node.
+      const auto found = x.node() ? steps_.find(x.node()->sequence) : steps_.end();
+      if (found != steps_.end()) term.operands.push_back(found->second.result);
+      continue;
     }
-    term.operands.push_back(operand);
+    const TermId id = is_step ? input_term(x) : term_of(x);
+    const Term& operand = terms_[id];
+    const bool is_earlier_condition = operand.kind == Term::Kind::op && id < call_start_;
+    call_reads_tape_ |= operand.kind == Term::Kind::step || is_earlier_condition;
+    const bool is_reshape =
+        operand.kind == Term::Kind::op && operand.notation.starts_with("reshape($0, ");
+    const bool is_skipped =
+        is_reshape && is_needless_reshape(operand, terms_[operand.operands[0]].value, name);
+    term.operands.push_back(is_skipped ? operand.operands[0] : id);
   }
   term.notation = default_notation(name, term.operands.size(), output);
   call_has_step_ |= is_step;
+  call_is_condition_ = call_reads_tape_ && output.dtype() == DType::boolean && is_recording();
   add(std::move(term));
   op_was_added_ = true;
 }
@@ -108,6 +141,32 @@ void Tracer::written(const Notation& notation, Tensors further_inputs) {
   for (const Tensor& x : further_inputs) op.operands.push_back(term_of(x));
   op.notation = notation();
   add(std::move(op));
+}
+
+void Tracer::called(const Tensor& result, const Notation& notation, Tensors arguments) {
+  op_was_added_ = false;
+  if (is_passed_on(arguments, result)) return;
+  Term call{.kind = Term::Kind::op, .notation = notation(), .value = result.detach()};
+  // NumPy hands `array @ x` on as matmul(array, x).
+  const std::string function = call.notation.substr(0, call.notation.find('('));
+  if (call.notation == function + "($0, $1)" && !operator_notation(function, 2).empty())
+    call.notation = "";
+  if (in_backward_pass_) {
+    if (call.notation.empty() || step_being_pulled() == enclosing_step_) return;
+    for (const Tensor& x : arguments) call.operands.push_back(term_of(x));
+    add(std::move(call));
+    return;
+  }
+
+  const Node* node = result.node().get();
+  if (node == nullptr || node->call == nullptr || !steps_.contains(node->sequence)) return;
+  if (call.notation.empty()) call.notation = operator_notation(node->call, arguments.size());
+  if (call.notation.empty() || steps_[node->sequence].result < call_start_) return;
+  for (const Tensor& x : arguments) {
+    const TermId copy = copy_of(x);
+    call.operands.push_back(copy != no_term ? copy : input_term(x));
+  }
+  steps_[node->sequence].call = append(std::move(call));
 }
 
 void Tracer::end_forward_pass(const Tensor& y) {

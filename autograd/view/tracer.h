@@ -21,12 +21,19 @@ class Tracer : Observer {
  private:
   void computed(std::string_view name, Tensors inputs, const Tensor& output) override;
   void written(const Notation& notation, Tensors further_inputs) override;
+  void called(const Tensor& result, const Notation& notation, Tensors arguments) override;
   void arrived(const Node& node, const Tensor& cotangent) override;
   void pulled(const Node& node, const Tensor& cotangent, Tensors gradients) override;
 
+  /// `add` also makes the term the one that stands for its array, and `append` does not.
   TermId add(Term term);
+  TermId append(Term term);
   /// The term that stands for x, which is a new one if x has not been seen.
   TermId term_of(const Tensor& x);
+  /// The same for an input of a step, which shows if the gradient is cut off there.
+  TermId input_term(const Tensor& x);
+  /// The constant of the current call that has x's values, as an op's copy of a NumPy array has.
+  TermId copy_of(const Tensor& x) const;
   /// Forgets the constants that the last public op computed on the way.
   void begin_call();
 
@@ -47,7 +54,8 @@ class Tracer : Observer {
 
   std::uint32_t call_number_ = 0;
   TermId call_start_ = 0;  // the first term of the current public op
-  bool call_has_step_ = false;
+  bool call_has_step_ = false, call_reads_tape_ = false;
+  bool call_is_condition_ = false;  // such as x > 0, for a tracked x
 };
 
 }  // namespace pullback

@@ -24,6 +24,7 @@ Function = Callable[..., Any]
 
 # Those of the checker's hints that make sense before lesson 5, by how they begin.
 EARLY_HINTS = ("The sign is flipped", "It is ")
+JACOBIAN_HINT = "The Jacobian is transposed: the pullback applies J, not its transpose."
 
 
 class NotYet(AssertionError):
@@ -34,19 +35,28 @@ class NotYet(AssertionError):
         return [f"Not yet. {self}"]
 
 
+def _describe(error: Exception) -> str:
+    """An error's message and the student's own line, without the rest of the traceback."""
+    not_theirs = (__file__, contextlib.__file__, *pb.__path__, *np.__path__)
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [frame.line for frame in frames if not frame.filename.startswith(not_theirs)]
+    if not lines:
+        return str(error)
+    is_about_a_value = isinstance(error, TypeError) and "Value" in str(error)
+    advice = "\nThe plain number inside a Value x is x.number." if is_about_a_value else ""
+    return f"This line failed:\n  {lines[-1]}\n{type(error).__name__}: {error}{advice}"
+
+
 @contextlib.contextmanager
-def _marking() -> Iterator[None]:
-    """Gives the verdict. Of an error, it shows just the message and the student's own line."""
+def _marking(names: Sequence[str] = ()) -> Iterator[None]:
+    """Gives the verdict, and calls the inputs by these names in it."""
     try:
         yield
-    except NotYet:
-        raise
     except Exception as error:
-        not_theirs = (__file__, contextlib.__file__, *pb.__path__, *np.__path__)
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [frame.line for frame in frames if not frame.filename.startswith(not_theirs)]
-        place = f"This line failed:\n  {lines[-1]}\n{type(error).__name__}: " if lines else ""
-        raise NotYet(f"{place}{error}") from None
+        message = str(error) if isinstance(error, NotYet) else _describe(error)
+        for position, name in enumerate(names):
+            message = message.replace(f"input {position},", f"{name},")
+        raise NotYet(message.replace(JACOBIAN_HINT, "The pullback runs the wrong way.")) from None
     print("Correct.")
 
 
@@ -59,15 +69,13 @@ def _first_fault(report: pb.Report) -> list[str]:
     return re.split(r"\n(?! )", report.message)[0].splitlines()
 
 
-def _check_op(op: Function, inputs: Sequence[Any], order: int, names: Sequence[str] = ()) -> None:
+def _check_op(op: Function, inputs: Sequence[Any], order: int) -> None:
     report = pb.gradcheck(op, inputs, order=order, raise_exception=False)
     if report:
         return
     # With only one op, there is no need to say which is at fault.
     first, *others = _first_fault(report)
     details = [line for line in others if "is at fault" not in line]
-    for position, name in enumerate(names):
-        first = first.replace(f"input {position},", f"{name},")
     raise NotYet("\n".join([first, *details]))
 
 
@@ -91,9 +99,8 @@ def mark_pullback(forward: Function, pullback: Function, *inputs: Any) -> None:
                 gradients[i] = gradient.astype(x.dtype)
         return gradients
 
-    with _marking():
-        op = pb.custom_op(forward.__name__, forward, in_the_inputs_dtypes)
-        _check_op(op, inputs, order=1, names=_input_names(forward))
+    with _marking(_input_names(forward)):
+        _check_op(pb.custom_op(forward.__name__, forward, in_the_inputs_dtypes), inputs, order=1)
 
 
 def _slopes(gradient: Function, point: Sequence[float]) -> list[float]:
@@ -139,6 +146,23 @@ def mark_gradient(f: Function, gradient: Function, *points: Sequence[float]) -> 
             _check_numbers(f, gradient, _input_names(f), point)
 
 
+def _check_form_of_pullback(step: Any) -> None:
+    """Catches the slips for which nudging would give only a puzzling pair of numbers."""
+    parts, count = step.pullback(1.0), len(step.inputs)
+    if not isinstance(parts, tuple | list) or len(parts) != count:
+        lacks_comma = count == 1 and isinstance(parts, int | float)
+        raise NotYet(
+            f"This pullback must return a tuple of {count}, with a gradient for each input, but it "
+            f"returned {parts!r}." + " A tuple of one needs a comma, as in (g,)." * lacks_comma
+        )
+    for position, (once, twice) in enumerate(zip(parts, step.pullback(2.0), strict=False)):
+        if once == twice != 0:
+            raise NotYet(
+                f"Entry {position} of your pullback's tuple ignores g. Multiply the derivative by "
+                "g, the gradient that arrives from the ops after this one."
+            )
+
+
 def mark_tape(f: Function, *points: Sequence[float], backward: Function | None = None) -> None:
     """Checks the gradients that the course's tape finds for `f`, a function of `Value`s.
 
@@ -154,12 +178,7 @@ def mark_tape(f: Function, *points: Sequence[float], backward: Function | None =
     def gradient(*xs: float) -> list[float]:
         inputs, result = run(xs)
         for step in notebook["tape"]:
-            parts = step.pullback(1.0)
-            if not isinstance(parts, tuple | list) or len(parts) != len(step.inputs):
-                raise NotYet(
-                    "A pullback must return a tuple with one number for each input, but yours "
-                    f"returned {parts!r}. A tuple of one needs a comma, as in (g,)."
-                )
+            _check_form_of_pullback(step)
         (backward or notebook["backward"])(result)
         return [x.grad for x in inputs]
 

@@ -66,11 +66,15 @@ Tensor box_sum(const Tensor& x, kernel::BoxSum box, const Shape& out_shape) {
     return box;
   });
 
-  box.transposed = !box.transposed;  // The pullback of a linear map is its transpose.
-  return record("box_sum", std::move(out), {x},
-                [box, x_shape = x.shape()](const Tensor& g, Needed) {
-                  return Gradients{box_sum(g, box, x_shape)};
-                });
+  kernel::BoxSum transpose = box;  // The pullback of a linear map is its transpose.
+  transpose.transposed = !box.transposed;
+  const auto rule = [transpose, x_shape = x.shape()](const Tensor& g, Needed) {
+    return Gradients{box_sum(g, transpose, x_shape)};
+  };
+  return written_as(record("box_sum", std::move(out), {x}, rule), [&] {
+    return text(box.transposed ? "box_sum_grad($0)" : "box_sum($0)",
+                box.scale == 1 ? "" : text(" * ", box.scale));
+  });
 }
 
 }  // namespace pullback

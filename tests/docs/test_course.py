@@ -85,7 +85,8 @@ def test_a_lesson_runs_and_only_its_solutions_pass(lesson, notebooks):
     ("slip", "advice"),
     [
         ("(g * y)", r"needs a comma"),
-        ("(g * (x > 0),)", r"This line failed:\n  return Value.*\nTypeError: '>' not supported"),
+        ("(y,)", r"ignores g"),
+        ("(g * (x > 0),)", r"This line failed:\n  return Value.*\nTypeError: .*\n.*x.number"),
     ],
 )
 def test_a_slip_gets_advice_and_leaves_nothing_behind(slip, advice, notebooks):

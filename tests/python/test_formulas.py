@@ -154,11 +154,12 @@ def test_single_numbers_are_worked_through(device):
         "-(g * x) / (x / g)",
         "(-x) ** 2 - -x ** 2 + (x ** 2) ** 3",
         "where((x > 0) & (x <= 2), g, -1)",
+        "clip(x, 0, 2) * x[::-1, :1]",
         "(x @ g).T + g * sum(x, axis=1, keepdims=True)",
     ],
 )
 def test_a_custom_pullback_is_shown_as_it_was_written(formula):
-    pullback = eval("lambda g, x: " + formula, {"where": pb.where, "sum": pb.sum})
+    pullback = eval("lambda g, x: " + formula, {"where": pb.where, "sum": pb.sum, "clip": pb.clip})
     op = pb.custom_op("mine", lambda x: x.numpy() ** 3, pullback)
     tape = pb.tape(lambda x: op(x), [[1.0, 2.0], [3.0, 4.0]])
     assert rules(tape, "Forward:") == ["result = mine(x)"]
@@ -178,7 +179,7 @@ def test_data_goes_by_its_variable():
     tape = pb.tape(lambda w: pb.where(mask, (features @ w)[picked], 0), np.ones(2))
     assert rules(tape, "Forward:") == [
         "t3 = features @ w",
-        "t4 = take(t3, picked, axis=0)",
+        "t4 = t3[picked]",
         "result = where(mask, t4, 0)",
     ]
 
@@ -192,3 +193,83 @@ def test_a_pullback_of_very_many_ops_is_cut_short():
     op = pb.custom_op("loop", lambda x: x, pullback)
     tape = pb.tape(lambda x: op(x), 1.0)
     assert "..." in tape.explain() and len(tape.explain()) < 20_000
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize(
+    "call",
+    [
+        "clip(x, 0, 1)",
+        "stack([x, x, y], axis=1)",
+        "detach(x) @ y",
+        "x - detach(x)",
+        "where(x > 0, 0.5, y)",
+        "~(x > y) * x",
+        "maximum(x, 0.5)",
+        "x.std(axis=1)",
+        "leaky_relu(x, 0.2)",
+        "avg_pool2d(x, 2)",
+        "conv_transpose2d(x, y, stride=(2, 1))",
+        "gelu(x, 'tanh')",
+        "x[0, ..., 1:, None]",
+        "x[y > 0]",
+        "0.1 * x",
+        "inv(x)",
+    ],
+)
+def test_a_call_is_shown_as_it_was_written(call, dtype):
+    f = eval("lambda x, y: " + call, {**vars(pb), "inv": pb.linalg.inv, "detach": pb.Tensor.detach})
+    random = pb.Random(0)
+    tape = pb.tape(f, *(random.normal((1, 1, 4, 4)).astype(dtype) for _ in range(2)))
+    # A comparison of halves is made in float32, and says so.
+    written = re.sub(r"astype\((\w), float32\)", r"\1", " ; ".join(rules(tape, "Forward:")))
+    assert written == "result = " + call
+
+
+def test_every_name_in_a_formula_is_its_own_and_is_defined():
+    def f(W):
+        h = pb.zeros(2)
+        h_2 = W.sum()
+        for _ in range(2):
+            h = pb.tanh(W @ h)
+        return h * h_2
+
+    tape = pb.tape(f, pb.ones((2, 2)))
+    forward = rules(tape, "Forward:")
+    assert [re.sub(r"t\d", "t", line) for line in forward] == [
+        *("h_2 = W.sum()", "t = W @ h", "h_3 = tanh(t)", "t = W @ h_3", "h_4 = tanh(t)"),
+        "result = h_4 * h_2",
+    ]
+    used = set(re.findall(r"\bt\d+", " ".join(rules(tape))))
+    assert used == {line.partition(" ")[0] for line in forward if line[0] == "t"}
+
+
+def test_arrays_with_equal_values_do_not_take_each_other_s_names():
+    bias, target, unused = np.zeros(2), np.zeros(2), np.ones(2)  # noqa: F841
+    tape = pb.tape(lambda x: (x + bias - target) * np.ones(2), np.arange(2.0))
+    assert rules(tape, "Forward:") == ["t1 = x + data", "t2 = t1 - data_2", "result = t2 * data_3"]
+
+
+def test_a_custom_op_may_have_an_operator_s_name():
+    op = pb.custom_op("add", lambda a, b: a * b, lambda g, a, b: (g * b, g * a))
+    assert rules(pb.tape(lambda a, b: op(a, b), 2.0, 3.0), "Forward:") == ["result = add(a, b)"]
+
+
+def test_the_numbers_are_those_that_each_step_saw():
+    w = pb.tensor(2.0, requires_grad=True)
+
+    def f(x):
+        first = w * x
+        w.assign(12.0)
+        return first + w * x
+
+    explanation = pb.tape(f, pb.tensor(3.0)).explain()
+    assert "# 2 * 3 = 6" in explanation and "# 12 * 3 = 36" in explanation
+    earlier = w * 3
+    assert "= 7, with parts from" in pb.tape(lambda x: earlier * x + w, pb.tensor(2.0)).explain()
+
+
+def test_what_recompute_captures_is_among_its_inputs():
+    w = pb.tensor(2.0, requires_grad=True)
+    tape = pb.tape(lambda x: pb.recompute(lambda a: pb.tanh(a * w), x), pb.tensor(1.0))
+    assert rules(tape, "Forward:") in (["result = recompute(w, x)"], ["result = recompute(x, w)"])

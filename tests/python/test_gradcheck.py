@@ -213,3 +213,10 @@ def test_a_transpose_is_not_also_blamed_on_the_inputs_signs():
     wrong = pb.custom_op("scale", lambda x: x * weights, lambda g, x: (g * weights).T)
     message = pb.gradcheck(wrong, [x], raise_exception=False).message
     assert "transposed" in message and "positive" not in message
+
+
+def test_a_cotangent_of_ones_is_not_called_right_for_one_lucky_element():
+    x = np.array([[1.0, 2, 3], [4, 5, 7], [-2, 0, 9]])
+    wrong = pb.custom_op("product", lambda w: x @ w, lambda g, w: g @ x)
+    message = pb.gradcheck(wrong, [x], raise_exception=False).message
+    assert "is wrong" in message and "cotangent of ones" not in message

@@ -223,17 +223,18 @@ def test_a_field_is_drawn_as_arrows(show, arrow, long_axis):
         assert f"longest arrow {2 if backward else 1}" in page.texts("#detail figure")[0]
 
 
-def test_a_sampling_grid_shows_where_each_pixel_reads(show):
+@pytest.mark.parametrize(("align_corners", "pixels"), [(False, 3), (True, 2.85)])
+def test_a_sampling_grid_shows_where_each_pixel_reads(show, align_corners, pixels):
     image = pb.ones((1, 1, 20, 20))
     shifted = [[[1.0, 0.0, 0.3], [0.0, 1.0, 0.0]]]  # by 0.3 of half the width
 
     def warp(theta):
-        grid = pb.affine_grid(theta, image.shape)
-        return pb.grid_sample(image, grid)
+        grid = pb.affine_grid(theta, image.shape, align_corners)
+        return pb.grid_sample(image, grid, align_corners=align_corners)
 
     page = show(pb.tape(warp, shifted))
     page.go_to("grid")
-    assert "longest arrow 3 pixels" in page.texts("#detail figure")[-1]
+    assert f"longest arrow {pixels} pixels" in page.texts("#detail figure")[-1]
 
 
 @pytest.mark.parametrize("make", [two_layers, spatial_transformer])
@@ -257,7 +258,7 @@ def test_names_stay_text_and_whole(show):
     data = pb.named([1.0, 2.0], "<img src=x>")
     page = show(pb.tape(lambda x: op(x * data).named(long_name), pb.named([3.0, 4.0], HOSTILE)))
     assert page.texts(".title") == [
-        *(HOSTILE, "<img src=x>", f"t1 = {HOSTILE} * <img src=x>"),
+        *(HOSTILE, "<img src=x>", f"t1 = ({HOSTILE}) * <img src=x>"),
         f"{long_name} = {HOSTILE}(t1)",
     ]
     assert page.box(long_name).evaluate("box => box.scrollWidth <= box.clientWidth")
@@ -293,8 +294,9 @@ def test_a_pullback_in_numpy_is_said_to_have_no_formula(show):
 def test_a_long_tape_has_a_gap(show):
     page = show(pb.tape(chain, 1.0))
     assert "99901 more steps" in page.texts(".title")
+    assert page.tab.locator(".box.now").bounding_box()["width"] > 50  # It opens readable.
     page.tab.keyboard.press("End")
-    assert page.texts(".arrivals .working")[0].endswith("99993 more = grad x 100001")
+    assert page.texts(".arrivals .working")[0].endswith("99993 more, not shown = grad x 100001")
 
 
 def test_a_tape_without_values_or_steps(show):

@@ -123,6 +123,8 @@ def test_a_module_s_weights_go_by_their_paths():
     x = pb.ones((4, 2))
     for tape in pb.tape(net, x), pb.tape(Net(), x), pb.tape(lambda: net(x)), pb.tape(net(x)):
         assert names_in(tape)[:3] == paths
+    teacher = Net()
+    assert "teacher.head.bias" in names_in(pb.tape(lambda: net(x) - teacher(x)))
     both = pb.tape(lambda: second(first(x)))
     assert names_in(both)[:4] == ["first.weight", "first.bias", "second.weight", "second.bias"]
 
@@ -140,6 +142,18 @@ def test_a_tape_keeps_no_variable_alive():
         assert len(tape) == 2 and seen[0]() is None
     finally:
         gc.enable()
+
+
+def test_a_loop_that_records_nothing_holds_no_memory():
+    def f(x):
+        before = pb.live_bytes()
+        y = pb.ones(100_000)
+        for _ in range(50):
+            y = y * 1.0
+        assert pb.live_bytes() - before < 4 * y.size * 4
+        return x * y.sum()
+
+    assert pb.tape(f, 1.0)[0].cotangent.item() == 100_000
 
 
 def test_steps_from_another_thread_go_without_formulas():

@@ -89,6 +89,10 @@ class Observer {
   virtual void computed(std::string_view /*name*/, Tensors /*inputs*/, const Tensor& /*output*/) {}
   /// The op that has just been `computed` tells how it is written. Not every op does.
   virtual void written(const Notation& /*notation*/, Tensors /*further_inputs*/) {}
+  /// A function of the Python module has given `result`. The notation is that of the whole call,
+  /// with its options. That of an operator is empty.
+  virtual void called(const Tensor& /*result*/, const Notation& /*notation*/,
+                      Tensors /*arguments*/) {}
   /// A sweep has summed the cotangent of `node`, which may be a leaf or one of its targets.
   virtual void arrived(const Node& /*node*/, const Tensor& /*cotangent*/) {}
   /// The node's pullback has run. Gradients that nobody needs are `none`.
@@ -105,6 +109,7 @@ bool is_tracked(std::string_view name, const Array& out, Tensors inputs);
 Tensor finish_step(std::string_view name, Array out, Tensors inputs, Pullback pullback,
                    bool keep_output);
 void notify_written(const Notation& notation, Tensors further_inputs);
+void notify_called(const Tensor& result, const Notation& notation, Tensors arguments);
 }  // namespace detail
 
 /// Makes `out` the result of the op `name`, and records the step if any input is tracked. An input

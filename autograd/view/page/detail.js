@@ -128,7 +128,7 @@ function sumView(box) {
   const shown = contributionsTo(box).slice(0, MAX_SHOWN);
   const parts = shown.map(({user, line}) => figureOf({...line, name: "from " + user.label}));
   const others = box.contributionCount - shown.length;
-  if (others > 0) parts.push(symbol(`${others} more`));
+  if (others > 0) parts.push(symbol(`${others} more, not shown`));
   const sum = parts.flatMap(part => [symbol(" + "), part]).slice(1);
   return element(
       "div", "line arrivals",
@@ -144,9 +144,10 @@ function forwardView(box) {
 }
 
 function seedNote(box) {
-  const {low, high} = tape.tensors[box.gradient];
+  const {low, high, size} = tape.tensors[box.gradient];
   const start = "The backward pass starts here, with ";
   if (low !== 1 || high !== 1) return `${start}the cotangent that was given as grad ${box.label}.`;
+  if (size !== 1) return `${start}ones, so each gradient is that of the sum of ${box.label}.`;
   return `${start}grad ${box.label} = 1: the result changes one for one with itself.`;
 }
 
@@ -154,7 +155,8 @@ function backwardView(box) {
   if (box.gradient == null) return [sentence("No gradient arrives here, so it counts as zero.")];
   const sums = box.contributionCount > 1 ? [sumView(box)] : [];
   if (box.kind !== "op") {
-    const meaning = `This is how fast the result changes with ${box.label}.`;
+    const result = isNumber(tape.tensors[tape.boxes.at(-1).value]) ? "result" : "result's sum";
+    const meaning = `This is how fast the ${result} changes with ${box.label}.`;
     return [sentence(meaning), sums[0] ?? element("div", "working", gradientFigure(box))];
   }
   const notes = [];

@@ -1,4 +1,5 @@
 // The graph: a box for each value, an edge for each use, and the zoom.
+
 // Where the gradients are single numbers, they are written on the edges and need room.
 const COLUMN_GAP = isAllNumbers ? 64 : 32;
 const ARROW_LENGTH = 8, ROW_GAP = 12, MARGIN = 12;

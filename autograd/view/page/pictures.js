@@ -147,7 +147,9 @@ function figure(name, tensor, role) {
     made.append(thumbnail(tensor, role));
     return made;
   }
-  if (!tensor.isMatrix || !tensor.numbers) {
+  // Several planes of numbers leave no room for a picture that says the same.
+  const hasOwnPicture = isField(tensor.picture) || tensor.picture.tileCount === 1;
+  if (!tensor.numbers || (!tensor.isMatrix && hasOwnPicture)) {
     const MAX_TILES = 3;  // Any more would push the rest of a formula out of sight.
     const size =
         tensor.picture.tileCount > 1 && !isField(tensor.picture) ? FIGURE_SIZE * 0.6 : FIGURE_SIZE;

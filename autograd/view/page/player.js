@@ -1,5 +1,7 @@
 // Steps through the tape. A frame is one position of the slider: a box, in one of the two passes.
 const ZOOM_STEP = 1.5;
+// A graph that fits only below the first zoom would be hairlines, so it opens at the second.
+const MIN_OPENING_ZOOM = 0.3, READING_ZOOM = 0.9;
 let frames = [], forwardFrames = 0, now = 0;
 
 const frameOf = (box, isBackward) =>
@@ -138,14 +140,20 @@ function start() {
     show(target);
   };
   // A notebook may load the page while it is hidden, and then nothing has a size yet.
+  let isOpening = true;
   new ResizeObserver(() => {
     layOut();
+    if (isOpening && $("pane").offsetWidth > 0) {
+      if (graph.zoom < MIN_OPENING_ZOOM) setZoom(READING_ZOOM);
+      isOpening = false;
+    }
     show(now);
   }).observe($("pane"), {box: "border-box"});
   show(firstOp());
 }
 
-if (tape.boxes.length)
+if (tape.boxes.length) {
   start();
-else
+} else {
   $("status").textContent = "An empty tape: nothing here depends on a tracked value.";
+}

@@ -161,9 +161,10 @@ def array_ufunc(_: Any, ufunc: np.ufunc, method: str, *inputs: Any, **options: A
     # A ufunc from doubles to bools, such as isnan, has no gradient to lose.
     gives_bools = "d->?" in ufunc.types or "dd->?" in ufunc.types
     if not gives_bools and any(map(would_lose_gradient, inputs)):
+        ours = f", pb.{ufunc.__name__}" if hasattr(_core, ufunc.__name__) else ""
         raise TypeError(
-            f"numpy.{ufunc.__name__} would drop a tensor's gradient. Use pullback's op, with the "
-            "result in a new variable, or pass x.numpy() if no gradient is wanted."
+            f"numpy.{ufunc.__name__} would drop a tensor's gradient. Use pullback's op{ours}, with "
+            "the result in a new variable, or pass x.numpy() if no gradient is wanted."
         )
     if any(isinstance(x, _core.Tensor) for x in options.get("out", ())):
         raise TypeError(f"numpy.{ufunc.__name__} cannot write to a tensor. Use its result.")

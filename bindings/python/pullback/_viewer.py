@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import linecache
+import operator
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -61,6 +62,7 @@ class Tape:
         return _core._tape_size(self._handle)
 
     def __getitem__(self, position: int) -> Step:
+        position = operator.index(position)
         if not -len(self) <= position < len(self):
             raise IndexError(f"the tape has {len(self)} steps, so there is no step {position}.")
         step = Step(*_core._tape_step(self._handle, position % len(self)))
