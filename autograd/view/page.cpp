@@ -17,7 +17,8 @@ constexpr std::string_view page_template =
 
 /// These keep a page to a few megabytes. The pictures share `max_page_cells` equally, and one needs
 /// no more than `max_picture_cells` at the size at which it is drawn.
-constexpr int64_t max_steps = 250, max_page_cells = 1'000'000, max_picture_cells = 3 * 128 * 128;
+constexpr int64_t max_steps = 250, max_page_cells = 1'000'000,
+                  max_picture_cells = int64_t{3} * 128 * 128;
 /// A step with more inputs than this, such as a long concat, shows only the first.
 constexpr size_t max_inputs = 64;
 

@@ -5,7 +5,6 @@ import re
 
 import numpy as np
 import pytest
-import scipy.special
 
 import pullback as pb
 
@@ -25,6 +24,10 @@ class Filled:
         return self.array
 
 
+def softmax(x, axis):
+    return np.exp(x) / np.exp(x).sum(axis, keepdims=True)
+
+
 NUMPY = {
     **{name: getattr(np, name) for name in "sum mean max min abs sign exp log log1p sqrt".split()},
     **{name: getattr(np, name) for name in "sin cos tanh where maximum minimum ones".split()},
@@ -32,10 +35,10 @@ NUMPY = {
     "permute_dims": np.transpose,
     "concat": np.concatenate,
     "full": Filled,
-    "sigmoid": scipy.special.expit,
-    "softmax": scipy.special.softmax,
-    "log_softmax": scipy.special.log_softmax,
-    "normal_cdf": scipy.special.ndtr,
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "softmax": softmax,
+    "log_softmax": lambda x, axis: np.log(softmax(x, axis)),
+    "normal_cdf": np.vectorize(lambda x: math.erfc(-x / math.sqrt(2)) / 2),
     "normal_pdf": lambda x: np.exp(-(x**2) / 2) / math.sqrt(2 * math.pi),
     "detach": lambda x: x,
 }
