@@ -92,10 +92,10 @@ py::object pickle(py::handle self) {
   const Parameter slot = as_tensor_object(self) ? as_tensor_object(self)->parameter : Parameter();
   const Array host = x.array().to(Device());
   const py::bytes bytes(static_cast<const char*>(host.data()), host.bytes());
-  return py::make_tuple(
-      py::module_::import("pullback._core").attr("_unpickle"),
-      py::make_tuple(bytes, x.shape(), to_text(x.dtype()), x.device(), self.attr("is_parameter"),
-                     self.attr("grad"), slot && !slot.requires_grad(), slot && slot.is_buffer()));
+  return py::make_tuple(py::module_::import("pullback._core").attr("_unpickle"),
+                        py::make_tuple(bytes, x.shape(), to_text(x.dtype()), x.device(),
+                                       self.attr("is_parameter"), slot ? slot.grad() : none,
+                                       slot && !slot.requires_grad(), slot && slot.is_buffer()));
 }
 
 py::object unpickle(py::handle bytes, const Shape& shape, DType dtype, Device device,
