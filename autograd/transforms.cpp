@@ -220,13 +220,13 @@ Function custom_op(std::string name, Function forward, FunctionOf<Gradients> pul
       const ComputingResult computing;
       return forward(constants);
     }();
-    const auto rule = [saved, pullback](const Tensor& g, Needed) {
+    auto rule = [saved, pullback](const Tensor& g, Needed) {
       std::vector<Tensor> arguments{g};
       arguments.insert(arguments.end(), saved.begin(), saved.end());
       return pullback(arguments);
     };
     // It is written as a plain call, even if it has the name of an operator.
-    return written_as(record(name, y.array(), xs, rule), [] { return ""; });
+    return written_as(record(name, y.array(), xs, std::move(rule)), [] { return ""; });
   };
 }
 

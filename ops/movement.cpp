@@ -161,14 +161,14 @@ Tensor concat(Tensors xs, int64_t axis) {
     StridedSlice(shape).narrow(dim, first, x.shape()[dim]).copy_into(out, parts.back().array());
   }
 
-  const auto rule = [dim, bounds](const Tensor& g, Needed needed) {
+  auto rule = [dim, bounds](const Tensor& g, Needed needed) {
     Gradients out(needed.size());
     for (size_t i = 0; i < out.size(); ++i) {
       if (needed[i]) out[i] = slice(g, dim, bounds[i], bounds[i + 1]);
     }
     return out;
   };
-  return written_as(record("concat", std::move(out), parts, rule),
+  return written_as(record("concat", std::move(out), parts, std::move(rule)),
                     [&] { return text("concat([$*], axis=", dim, ")"); });
 }
 

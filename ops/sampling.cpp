@@ -69,11 +69,10 @@ class Sampler {
     Array out = compute(values_shape_, sampling_.dtype, {&image.array()}, [&](void* data) {
       return kernel::Sample{sampling_, image.array().data(), warp.array().data(), data};
     });
-    const auto rule = [*this, image = saved_for(warp, image), warp](const Tensor& g,
-                                                                    Needed needed) {
+    auto rule = [*this, image = saved_for(warp, image), warp](const Tensor& g, Needed needed) {
       return adjoint(image, warp, g, {.image = needed[0] != 0, .warp = needed[1] != 0});
     };
-    return written_as(record(name, std::move(out), {image, warp}, rule), [&] {
+    return written_as(record(name, std::move(out), {image, warp}, std::move(rule)), [&] {
       const bool aligns_corners = sampling_.coordinates == CoordinateSystem::centres;
       return text(name, "($0, $1", aligns_corners ? ", align_corners=True)" : ")");
     });
