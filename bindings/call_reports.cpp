@@ -5,8 +5,6 @@
 namespace pullback::python {
 namespace {
 
-thread_local int reporters = 0;
-
 /// `describer` is a function of pullback/_call_notation.py. It gives a notation and its operands.
 template <class... Arguments>
 void report(py::handle result, const char* describer, const Arguments&... arguments) {
@@ -25,12 +23,9 @@ Tensor as_tensor(const Operand& x) {
 
 }  // namespace
 
-ReportingCalls::ReportingCalls() { ++reporters; }
-ReportingCalls::~ReportingCalls() { --reporters; }
-
 void report_call(const std::string& name, bool is_method, std::span<PyObject* const> positional,
                  PyObject* keywords, py::handle result) {
-  if (reporters == 0 || as_tensor_object(result) == nullptr) return;
+  if (!is_taping || as_tensor_object(result) == nullptr) return;
   // A private function counts only if it is the op of the public name, as _inv is that of inv.
   const bool is_private = name.starts_with('_');
   const std::string public_name = name.substr(is_private ? 1 : 0);
@@ -49,11 +44,11 @@ void report_call(const std::string& name, bool is_method, std::span<PyObject* co
 }
 
 void report_subscript(py::handle x, py::handle index, py::handle result) {
-  if (reporters > 0) report(result, "of_subscript", x, index);
+  if (is_taping) report(result, "of_subscript", x, index);
 }
 
 void report_operator(const Operand& a, const Operand& b, const Tensor& result) {
-  if (reporters == 0) return;
+  if (!is_taping) return;
   detail::notify_called(result, [] { return std::string(); }, {as_tensor(a), as_tensor(b)});
 }
 

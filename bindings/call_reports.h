@@ -6,14 +6,8 @@
 
 namespace pullback::python {
 
-/// The functions below do nothing on a thread on which none of these lives.
-class ReportingCalls {
- public:
-  ReportingCalls();
-  ~ReportingCalls();
-  ReportingCalls(const ReportingCalls&) = delete;
-  ReportingCalls& operator=(const ReportingCalls&) = delete;
-};
+/// Whether this thread is inside `tape(f, *xs)`. The functions below do nothing unless it is.
+inline thread_local bool is_taping = false;
 
 /// The arguments are as in CPython's vectorcall protocol.
 void report_call(const std::string& name, bool is_method, std::span<PyObject* const> positional,

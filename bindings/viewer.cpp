@@ -1,6 +1,7 @@
 // Binds the tape viewer and detect_nan, which pullback/_viewer.py wraps.
 #include "pullback/viewer.h"
 
+#include "autograd/scoped_value.h"
 #include "bindings/call_reports.h"
 #include "bindings/define.h"
 #include "pullback/detect_nan.h"
@@ -48,7 +49,7 @@ py::object tape_of_run(py::handle f, const std::vector<std::optional<Tensor>>& x
         ". Return one tensor, computed with pullback's ops and not those of math or NumPy.");
   };
   const InterruptCheck interrupt_check;
-  const ReportingCalls reporting;
+  const ScopedValue taping(is_taping, true);
   return make_capsule(tape(function, arguments, cotangent.value_or(none)));
 }
 
@@ -108,6 +109,7 @@ const Bindings bindings([](py::module_& m) {
 
   def(m, "_tape(y)", "", [](const Tensor& y) { return make_capsule(tape(y)); });
   def(m, "_tape_of_run(f, xs, names, cotangent, after_each_op)", "", tape_of_run);
+  def(m, "_is_taping() -> bool", "", [] { return is_taping; });
   def(m, "_tape_unnamed_data(tape) -> list[Tensor]", "", unnamed_data);
   def(m, "_tape_with_names(tape, names, xs) -> object", "", with_names);
   def(m, "_tape_explain(tape) -> str", "",

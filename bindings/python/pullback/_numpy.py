@@ -10,7 +10,6 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable
-from contextvars import ContextVar
 from itertools import takewhile
 from types import FrameType
 from typing import Any
@@ -111,16 +110,12 @@ def on_array_read() -> None:
     _warn_if_read_by_library(caller, function=None)
 
 
-# Elsewhere `float(loss)` is the usual way to log a result, and so it does not warn.
-is_taping: ContextVar[bool] = ContextVar("is_taping", default=False)
-
-
 def on_float_read() -> None:
     """`numpy.array` has no frame, but it calls `__array__` and then `__float__` on each scalar."""
     caller = sys._getframe().f_back
     if vars(_last_array_read).pop("instruction", None) == _instruction(caller):
         _warn_if_read_by_library(caller, function="numpy.array")
-    elif is_taping.get():
+    elif _core._is_taping():  # Elsewhere `float(loss)` is the usual way to log a result.
         warnings.warn(
             "tape: a tracked tensor was turned into a plain number, as float() and math.sin do, so "
             "no gradient flows through it. Use pullback's ops, such as pb.sin, or call item() if "

@@ -14,7 +14,6 @@ from . import _core
 from ._checking import data_or_none, with_fixed_options
 from ._core import Tensor
 from ._dtypes import DType
-from ._numpy import is_taping
 from ._thread_context import ThreadContext
 from ._variable_names import VariableNames
 
@@ -129,13 +128,9 @@ def tape(y: Tensor | Callable[..., Tensor], *xs: Any, cotangent: TensorLike | No
         if all(x is None for x in variables):  # In tape(f, 3), the 3 can only mean 3.0.
             variables = [float(x) if type(x) is int else None for x in xs]
         function = with_fixed_options("tape", y, xs)
-        token = is_taping.set(True)
-        try:
-            handle = _core._tape_of_run(
-                function, variables, _parameter_names(y), cotangent, names.after_op
-            )
-        finally:
-            is_taping.reset(token)
+        handle = _core._tape_of_run(
+            function, variables, _parameter_names(y), cotangent, names.after_op
+        )
     elif xs or cotangent is not None:
         raise TypeError("tape: only a function takes arguments. Use tape(y) or tape(f, *xs).")
     else:
